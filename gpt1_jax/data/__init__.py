@@ -1,0 +1,1 @@
+"""Tokenizers, corpora, task tables and packing: NumPy batches out, no framework in."""

@@ -1,0 +1,1 @@
+"""The network and its losses, as pure functions of parameters."""

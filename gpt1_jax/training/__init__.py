@@ -1,0 +1,1 @@
+"""Optimizers, the train step, and one loop for pretraining and fine-tuning."""
