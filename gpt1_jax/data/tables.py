@@ -1,0 +1,238 @@
+"""CSV, TSV, JSON Lines, Parquet and RACE folders, all read as one kind of table."""
+
+import csv
+import json
+import logging
+import re
+from collections.abc import Iterable, Iterator, Set
+from contextlib import suppress
+from dataclasses import dataclass
+from itertools import islice
+from pathlib import Path
+from typing import Any
+
+from gpt1_jax.data.text import open_text
+from gpt1_jax.errors import UserError
+
+log = logging.getLogger(__name__)
+
+NUMBER = re.compile(r"[-+]?(\d+[.,]?\d*|[.,]\d+)([eE][-+]?\d+)?")
+SPREADSHEETS = {".xlsx", ".xlsm", ".xls", ".ods", ".numbers"}
+HEAD_ROWS = 50  # enough to tell the delimiter and the header
+
+Place = int | str  # a line number, or words such as "row 3"
+
+
+@dataclass(frozen=True)
+class Table:
+    path: Path
+    columns: list[str]  # "1", "2", ... in a file with no header
+    rows: list[list[Any]]  # None stands for a cell that the row does not have at all
+    places: list[Place]
+    has_header: bool = True
+
+    def where(self, row: int) -> str:
+        place = self.places[row]
+        return f"{self.path}, {f'line {place}' if isinstance(place, int) else place}"
+
+    def strings(self, column: int) -> list[str]:
+        return ["" if row[column] is None else str(row[column]) for row in self.rows]
+
+
+def name_key(name: str) -> str:
+    """What two spellings of one name share: "Gold Label" and "gold_label", "SST-2" and "sst2"."""
+    return re.sub(r"[\s_\-\ufeff\u200b]", "", name).casefold()
+
+
+def read_table(path: Path, encoding: str | None = None, names: Set[str] = frozenset()) -> Table:
+    """Read any table. `names`, the keys of likely column names, help to spot a header row."""
+    suffix = Path(path.name.lower().removesuffix(".gz")).suffix
+    if suffix in SPREADSHEETS:
+        raise UserError(f"{path} is a spreadsheet's own format. Save it as CSV (UTF-8).")
+    if path.is_dir():
+        table = _from_records(path, _race_records(path, encoding))
+    elif suffix in (".parquet", ".pq"):
+        table = _from_records(path, _parquet_records(path))
+    else:
+        with open_text(path, encoding) as file:
+            lines = list(file)
+        if suffix in (".json", ".jsonl", ".ndjson") or (lines and lines[0].startswith('{"')):
+            table = _from_records(path, _json_records(path, lines))
+        else:
+            table = _from_lines(path, lines, names)
+    if not table.rows:
+        raise UserError(f"{path} has no rows of data. Give a table with one example a row.")
+    return table
+
+
+def _from_records(path: Path, records: Iterable[tuple[Place, Any]]) -> Table:
+    columns: dict[str, None] = {}
+    rows, places = [], []
+    for place, record in records:
+        if not isinstance(record, dict):
+            raise UserError(f'{path}: record {place} is not an object such as {{"text": ...}}.')
+        for example in _race_questions(record, path):
+            columns |= dict.fromkeys(example)
+            cells = {name: "" if cell is None else cell for name, cell in example.items()}
+            rows.append([cells.get(name) for name in columns])
+            places.append(place)
+    for row in rows:
+        row += [None] * (len(columns) - len(row))
+    return Table(path, list(columns), rows, places)
+
+
+def _race_questions(record: dict[str, Any], path: Path) -> list[dict[str, Any]]:
+    """RACE keeps a passage's questions in parallel lists. Any other record is one example."""
+    if not (isinstance(record.get("questions"), list) and "options" in record):
+        return [record]
+    lists = {name: cell for name, cell in record.items() if isinstance(cell, list)}
+    if len({len(cell) for cell in lists.values()}) > 1:
+        raise UserError(f"{path}: {', '.join(lists)} differ in length in {record.get('id')}.")
+    return [record | dict(zip(lists, cells)) for cells in zip(*lists.values())]
+
+
+def _race_records(folder: Path, encoding: str | None) -> Iterator[tuple[Place, Any]]:
+    paths = sorted(folder.rglob("[!.]*.txt"))
+    if not paths:
+        raise UserError(f"{folder} is a folder with no RACE .txt files. Name the table's file.")
+    for path in paths:
+        with open_text(path, encoding) as file:
+            for _, record in _json_records(path, list(file)):
+                yield path.relative_to(folder).as_posix(), record
+
+
+def _json_records(path: Path, lines: list[str]) -> Iterator[tuple[Place, Any]]:
+    number = 0
+    first = next((line.strip() for line in lines if line.strip()), "")
+    try:
+        if first == "{" or first.startswith("["):  # one document, not one a line
+            document = json.loads("".join(lines))
+            records = document if isinstance(document, list) else [document]
+            yield from ((f"row {n}", record) for n, record in enumerate(records, 1))
+            return
+        for number, line in enumerate(lines, 1):
+            if line.strip():
+                yield number, json.loads(line.lstrip("\ufeff"))
+    except json.JSONDecodeError as error:
+        raise UserError(
+            f"{path}, line {number or error.lineno} is not JSON ({error.msg}). "
+            "Write one object a line."
+        ) from error
+
+
+def _parquet_records(path: Path) -> Iterator[tuple[Place, Any]]:
+    import pyarrow.parquet  # slow to import, and few runs need it
+
+    try:
+        with pyarrow.parquet.ParquetFile(path) as file:
+            records = (record for batch in file.iter_batches() for record in batch.to_pylist())
+            yield from ((f"row {n}", record) for n, record in enumerate(records, 1))
+    except (OSError, pyarrow.ArrowException) as error:
+        raise UserError(f"Cannot read {path} as Parquet: {error}") from error
+
+
+def _from_lines(path: Path, lines: list[str], names: Set[str]) -> Table:
+    if lines and (declared := re.match(r'"?sep=(.)', lines[0], re.IGNORECASE)):
+        delimiter, lines[0] = declared[1], "\n"
+    else:
+        delimiter = max("\t;,|", key=lambda delimiter: _fit(lines[:500], delimiter, names))
+    numbered = list(_split(path, lines, delimiter))
+    if not numbered:
+        return Table(path, [], [], [])
+    start = _first_row([row for _, row in numbered[:HEAD_ROWS]], names)
+    if start:
+        log.warning("%s: skipped the title above line %d.", path, numbered[start][0])
+    top = numbered[start][1]
+    has_header = _is_header(top, [row for _, row in numbered[start + 1 :] if row != top], names)
+    body = [(n, row) for n, row in numbered[start:] if not (has_header and row == top)]
+    if (repeats := len(numbered) - start - len(body) - 1) > 0:
+        log.warning("%s: skipped %d repeats of the header row.", path, repeats)
+    width = len(top)
+    while has_header and not top[width - 1].strip():
+        width -= 1
+    for number, row in body:
+        if _filled(row[width:]):
+            raise UserError(
+                f"{path}, line {number} has {len(row)} cells, but the table has {width} columns. "
+                f"Name every column, and put double quotes around text that holds {delimiter!r}."
+            )
+        row[width:] = []
+        row += [None] * (width - len(row))
+    columns = [(has_header and name.strip()) or str(n) for n, name in enumerate(top[:width], 1)]
+    return Table(path, columns, [row for _, row in body], [n for n, _ in body], has_header)
+
+
+def _split(path: Path, lines: list[str], delimiter: str) -> Iterator[tuple[int, list[Any]]]:
+    """The rows that are not empty, each with the number of the line that it starts on."""
+    csv.field_size_limit(2**31 - 1)
+    reader = csv.reader(
+        lines,
+        delimiter=delimiter,
+        quoting=csv.QUOTE_MINIMAL if delimiter != "\t" or _is_quoted(lines) else csv.QUOTE_NONE,
+        skipinitialspace=bool(lines) and f"{delimiter} " in lines[0] and delimiter != "\t",
+        strict=True,
+    )
+    number = 1
+    try:
+        for row in reader:
+            if any(map(str.strip, row)):
+                yield number, row
+            number = reader.line_num + 1
+    except csv.Error as error:
+        raise UserError(
+            f"{path}, line {number} has a stray or unclosed double quote. "
+            'Put the cell in quotes and double those inside it: "a ""fine"" film".'
+        ) from error
+
+
+def _is_quoted(lines: list[str]) -> bool:
+    """Whether a TSV's quotes are a spreadsheet's syntax or, as in GLUE, part of the text."""
+    text = "".join(line for line in lines if '"' in line)
+    quoted_cell = re.compile(r'(?<![^\t\n])"((?:[^"]++|"")*+)"(?![^\t\n])')
+    if '"' in quoted_cell.sub("", text):
+        return False  # a spreadsheet leaves no quote outside a quoted cell
+    cells = quoted_cell.findall(text)
+    tabs = {line.count("\t") for line in lines if line.strip()}
+    if len(tabs) == 1 and tabs != {0} and any("\t" in cell for cell in cells):
+        return False  # every line is a whole row, so these quotes pair up only by chance
+    quotes_everything = bool(lines) and lines[0].startswith('"')
+    return quotes_everything or any(re.search(r'[",;\t\n]|^ | $', cell) for cell in cells)
+
+
+def _fit(lines: list[str], delimiter: str, names: Set[str]) -> tuple[int, bool, int]:
+    """How much like a table the lines look when split at `delimiter`."""
+    rows: list[list[str]] = []
+    with suppress(csv.Error):
+        quoting: Any = csv.QUOTE_NONE if delimiter == "\t" else csv.QUOTE_MINIMAL
+        reader = csv.reader(lines, delimiter=delimiter, quoting=quoting)
+        rows += islice(filter(_filled, reader), HEAD_ROWS)
+    top = rows[_first_row(rows, names)] if rows else []
+    return _count_names(top, names), len(top) > 1, sum(len(row) == len(top) for row in rows)
+
+
+def _first_row(rows: list[list[str]], names: Set[str]) -> int:
+    """Where the table starts. Title rows above it fill fewer cells than it does."""
+    filled = [_filled(row) for row in rows]
+    starts = [n for n in range(len(rows)) if filled[n] > max(filled[:n], default=0)]
+    starts = [n for n in starts if n == 0 or filled[n - 1] == 1 or _count_names(rows[n], names) > 1]
+    return max(starts, key=lambda n: (_count_names(rows[n], names), filled[n] > 1))
+
+
+def _is_header(top: list[str], rows: list[list[str]], names: Set[str]) -> bool:
+    """A header holds names. Data holds numbers, sentences, or labels that come again below."""
+    recurs = [any(row[n : n + 1] == [cell] for row in rows) for n, cell in enumerate(top)]
+    if _count_names([cell for cell, again in zip(top, recurs) if not again], names):
+        return True
+    return not any(
+        again or NUMBER.fullmatch(cell) or len(cell) > 40 or cell[-1] in ".!?。！？"
+        for cell, again in zip(map(str.strip, top), recurs)
+        if cell
+    )
+
+
+def _count_names(row: list[str], names: Set[str]) -> int:
+    return sum(name_key(cell.strip('"')) in names for cell in row)
+
+
+def _filled(row: list[str]) -> int:
+    return sum(bool(cell.strip()) for cell in row)
