@@ -1,9 +1,9 @@
 """Bytes to text, for every file that a user gives us."""
 
+import codecs
 import gzip
 import io
 import logging
-import re
 import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -17,7 +17,7 @@ from gpt1_jax.errors import UserError
 log = logging.getLogger(__name__)
 
 # Left to choose among all code pages, the library misreads English books.
-GUESSABLE_ENCODINGS = ["utf_8", "utf_16", "cp1252", "gb18030"]
+GUESSABLE_ENCODINGS = ["utf_16", "cp1252", "gb18030"]
 SAMPLE_BYTES = 1 << 22
 
 
@@ -36,29 +36,44 @@ def open_text(path: Path, encoding: str | None = None) -> Iterator[TextIO]:
         raise UserError(
             f"{path} is not all {encoding} text ({error}). Name its encoding with --data.encoding."
         ) from error
-    except (FileNotFoundError, IsADirectoryError, PermissionError) as error:
+    except (FileNotFoundError, IsADirectoryError, NotADirectoryError, PermissionError) as error:
         raise UserError(f"Cannot read {path}: {error.strerror}.") from error
+    except io.UnsupportedOperation as error:
+        raise UserError(f"{path} is a pipe. Save its content to a file first.") from error
     except (gzip.BadGzipFile, EOFError, zlib.error) as error:
         raise UserError(f"{path} is a damaged gzip file ({error}).") from error
 
 
 def _encoding_of(sample: bytes, path: Path) -> str:
+    if _is_utf8(sample):  # needs no guess, and the library takes emoji and symbols for noise
+        return "utf-8"
     if len(sample) == SAMPLE_BYTES:
-        sample = _whole_characters(sample)
+        is_wide = sample.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+        sample = _whole_characters(sample, "utf-16" if is_wide else "gb18030")
     guess = charset_normalizer.from_bytes(
         sample, cp_isolation=GUESSABLE_ENCODINGS, preemptive_behaviour=False
     ).best()
     if guess is None or "\0" in str(guess):
         raise UserError(
-            f"{path} is binary, or text in none of UTF-8, UTF-16, Windows-1252 and GB18030. "
-            "If it is text, name its encoding with --data.encoding."
+            f"{path} is binary, or text in none of UTF-8, UTF-16 with a BOM, Windows-1252 and "
+            "GB18030. If it is text, name its encoding with --data.encoding."
         )
-    if guess.encoding != "utf_8":
-        log.info("Reading %s as %s.", path, guess.encoding)
+    log.warning("Reading %s as %s. If that is wrong, set --data.encoding.", path, guess.encoding)
     return guess.encoding
 
 
-def _whole_characters(sample: bytes) -> bytes:
+def _is_utf8(sample: bytes) -> bool:
+    """UTF-8 with a few bad bytes counts: it should be refused, not read as another encoding."""
+    if len(sample) == SAMPLE_BYTES:
+        sample = _whole_characters(sample, "utf-8")
+    text = sample.decode("utf-8", "ignore")
+    bad_bytes = len(sample) - len(text.encode())
+    non_ascii = len(text) - len(text.encode("ascii", "ignore"))
+    return 4 * bad_bytes <= non_ascii and 100 * sample.count(0) <= len(sample)
+
+
+def _whole_characters(sample: bytes, encoding: str) -> bytes:
     """Shorten a sample so that it does not end inside a character."""
-    end = re.search(rb"(?s)\A(?:..)*(?=[\x00-\x2f]|\xe3\x80\x82|\xa1\xa3)", sample[-4096:])
-    return sample[: len(sample) - 4096 + end.end()] if end else sample
+    decoder = codecs.getincrementaldecoder(encoding)("ignore")
+    decoder.decode(sample)
+    return sample.removesuffix(decoder.getstate()[0])
