@@ -44,8 +44,14 @@ def name_key(name: str) -> str:
     return re.sub(r"[\s_\-\ufeff\u200b]", "", name).casefold()
 
 
-def read_table(path: Path, encoding: str | None = None, names: Set[str] = frozenset()) -> Table:
-    """Read any table. `names`, the keys of likely column names, help to spot a header row."""
+def read_table(
+    path: Path, encoding: str | None = None, names: Set[str] = frozenset(), numbered: bool = False
+) -> Table:
+    """Read any table.
+
+    Two hints help to tell a header from data: the keys of likely column `names`, and whether the
+    user `numbered` the columns instead of naming them.
+    """
     suffix = Path(path.name.lower().removesuffix(".gz")).suffix
     if suffix in SPREADSHEETS:
         raise UserError(f"{path} is a spreadsheet's own format. Save it as CSV (UTF-8).")
@@ -59,7 +65,7 @@ def read_table(path: Path, encoding: str | None = None, names: Set[str] = frozen
         if suffix in (".json", ".jsonl", ".ndjson") or (lines and lines[0].startswith('{"')):
             table = _from_records(path, _json_records(path, lines))
         else:
-            table = _from_lines(path, lines, names)
+            table = _from_lines(path, lines, names, numbered)
     if not table.rows:
         raise UserError(f"{path} has no rows of data. Give a table with one example a row.")
     return table
@@ -131,24 +137,25 @@ def _parquet_records(path: Path) -> Iterator[tuple[Place, Any]]:
         raise UserError(f"Cannot read {path} as Parquet: {error}") from error
 
 
-def _from_lines(path: Path, lines: list[str], names: Set[str]) -> Table:
+def _from_lines(path: Path, lines: list[str], names: Set[str], numbered: bool) -> Table:
     if lines and (declared := re.match(r'"?sep=(.)', lines[0], re.IGNORECASE)):
         delimiter, lines[0] = declared[1], "\n"
     else:
         delimiter = max("\t;,|", key=lambda delimiter: _fit(lines[:500], delimiter, names))
-    numbered = list(_split(path, lines, delimiter))
-    if not numbered:
+    rows = list(_split(path, lines, delimiter))
+    if not rows:
         return Table(path, [], [], [])
-    start = _first_row([row for _, row in numbered[:HEAD_ROWS]], names)
-    if start:
-        log.warning("%s: skipped the title above line %d.", path, numbered[start][0])
-    top = numbered[start][1]
-    has_header = _is_header(top, [row for _, row in numbered[start + 1 :] if row != top], names)
-    body = [(n, row) for n, row in numbered[start:] if not (has_header and row == top)]
-    if (repeats := len(numbered) - start - len(body) - 1) > 0:
+    if start := _first_row([row for _, row in rows[:HEAD_ROWS]], names):
+        rows = rows[start:]
+        log.warning("%s: skipped the title above line %d.", path, rows[0][0])
+    top = rows[0][1]
+    others = [(number, row) for number, row in rows if row != top]
+    has_header = _is_header(top, [row for _, row in others], names, numbered)
+    body = others if has_header else rows
+    if (repeats := len(rows) - len(body) - 1) > 0:
         log.warning("%s: skipped %d repeats of the header row.", path, repeats)
-    width = len(top)
-    while has_header and not top[width - 1].strip():
+    width, widest = len(top), [top] if has_header else [row for _, row in rows]
+    while not any(_filled(row[width - 1 : width]) for row in widest):  # trailing empty columns
         width -= 1
     for number, row in body:
         if _filled(row[width:]):
@@ -218,15 +225,18 @@ def _first_row(rows: list[list[str]], names: Set[str]) -> int:
     return max(starts, key=lambda n: (_count_names(rows[n], names), filled[n] > 1))
 
 
-def _is_header(top: list[str], rows: list[list[str]], names: Set[str]) -> bool:
-    """A header holds names. Data holds numbers, sentences, or labels that come again below."""
-    recurs = [any(row[n : n + 1] == [cell] for row in rows) for n, cell in enumerate(top)]
-    if _count_names([cell for cell, again in zip(top, recurs) if not again], names):
+def _is_header(top: list[str], rows: list[list[str]], names: Set[str], numbered: bool) -> bool:
+    below = [{row[n].strip() for row in rows if n < len(row)} for n in range(len(top))]
+    columns = [(cell.strip(), cells) for cell, cells in zip(top, below) if cell.strip()]
+    if _count_names([cell for cell, cells in columns if cell not in cells], names):
         return True
-    return not any(
-        again or NUMBER.fullmatch(cell) or len(cell) > 40 or cell[-1] in ".!?。！？"
-        for cell, again in zip(map(str.strip, top), recurs)
-        if cell
+    for cell, cells in columns:  # data: a label that comes again, a number or a sentence
+        if cell in cells or NUMBER.fullmatch(cell) or len(cell) > 40 or cell[-1] in ".!?。！？":
+            return False
+    # Words, then. Over a column of numbers or of a few labels, they can only be names.
+    return not numbered or any(
+        cells and (len(cells) <= len(rows) / 2 or all(map(NUMBER.fullmatch, cells)))
+        for _, cells in columns
     )
 
 

@@ -5,16 +5,18 @@ import json
 import logging
 import math
 import re
+import unicodedata
 from collections import Counter
 from contextlib import suppress
 from dataclasses import dataclass, replace
+from functools import lru_cache
 from pathlib import Path
 from string import ascii_uppercase
 from typing import Any
 
 from gpt1_jax.config import Task, TaskConfig, require
 from gpt1_jax.data import columns
-from gpt1_jax.data.known_tasks import KNOWN_TASKS, KnownTask, Layout, known_task, layouts_like
+from gpt1_jax.data.known_tasks import KnownTask, known_task
 from gpt1_jax.data.tables import NUMBER, Table, read_table
 from gpt1_jax.errors import UserError
 
@@ -51,14 +53,7 @@ def read_table_for(
 ) -> list[Row]:
     """The rows of a table to validate on, or with `labelled=False` to predict for."""
     table = _open(path, task, encoding)
-    if layout := columns.fitting_layout(table, layouts_like(task.shape, task.text)):
-        if not columns.has_columns(table, task.text):
-            by_position = task.label.isdecimal() or not columns.has_columns(table, [task.label])
-            task = replace(
-                task, text=layout.text, label=layout.label if by_position else task.label
-            )
-    elif not labelled and len(table.columns) == len(task.text) and not table.has_header:
-        task = replace(task, text=tuple(table.columns))  # a bare list of texts
+    task = columns.adapt_columns(task, table, labelled)
     if labelled and task.shape == "entailment":
         table = _without_undecided(table, task, {"-", "-1"} - set(task.classes))
     return _rows(task, table, labelled)
@@ -73,7 +68,8 @@ def label_name(task: Task, row: Row, index: int) -> str:
 
 def _open(path: str, names: Task | TaskConfig, encoding: str | None) -> Table:
     likely = columns.likely_names([*names.text, *names.choices, names.label or ""])
-    return read_table(Path(path).expanduser(), encoding, likely)
+    numbered = any(map(str.isdecimal, names.text))
+    return read_table(Path(path).expanduser(), encoding, likely, numbered)
 
 
 def _describe(
@@ -81,13 +77,14 @@ def _describe(
 ) -> tuple[Task, Table]:
     known = known_task(config.name)
     table = _open(path, config, encoding)
-    layout = _choose_columns(table, config, known, labelled)
-    task = Task(known.shape, layout.text, layout.choices, layout.label, (), "accuracy")
+    layout = columns.choose_columns(table, config, known, labelled)
+    task = Task(
+        known.shape, layout.text, layout.choices, layout.label, (), known.metric or "accuracy"
+    )
     is_choice = task.shape == "multiple_choice"
     require(not (is_choice and config.regression), "multiple_choice takes no --task.regression.")
     if not labelled:
-        metric = config.metric or known.metric or "accuracy"
-        return replace(task, metric=metric, answers=known.answers or "text"), table
+        return replace(task, answers=known.answers or "text"), table
     if task.shape == "entailment":
         table = _without_undecided(table, task, {"-", "-1"} if known.layouts else {"-"})
     labels = _labels(table, task)
@@ -96,7 +93,7 @@ def _describe(
     elif not _is_regression(table, labels, config, known):
         task = replace(task, classes=_classes(table, task, labels))
     metrics: Any = ["pearson", "spearman"] if task.is_regression else ["accuracy", "f1", "matthews"]
-    metric = config.metric or (known.metric if known.metric in metrics else metrics[0])
+    metric: Any = config.metric or (known.metric if known.metric in metrics else metrics[0])
     require(
         metric in metrics,
         f"task.metric {metric} does not suit {'scores' if task.is_regression else 'classes'}. "
@@ -105,44 +102,17 @@ def _describe(
     return replace(task, metric=metric), table
 
 
-def _choose_columns(table: Table, config: TaskConfig, known: KnownTask, labelled: bool) -> Layout:
-    """Flags come first, then a known data set's layout, then what is obvious."""
-    is_choice = known.shape == "multiple_choice"
-    require(is_choice or not config.choices, "--choices needs --task multiple_choice.")
-    same_shape = [x for t in KNOWN_TASKS.values() if t.shape == known.shape for x in t.layouts]
-    layouts = known.layouts or [x for x in same_shape if table.has_header and len(x.text) > 1]
-    layout = columns.fitting_layout(table, layouts) or Layout((), "")
-    text, choices = config.text or layout.text, config.choices
-    label = config.label or (layout.label if columns.has_columns(table, [layout.label]) else "")
-    if is_choice and not choices:
-        usable = layout.choices and columns.has_columns(table, layout.choices)
-        choices = layout.choices if usable else columns.find_choices(table, [*text, label])
-    if labelled and not label:
-        label = columns.find_label(table, [*text, *choices])
-    if not text:
-        label_names = [] if label else columns.LABEL_NAMES + columns.OTHER_LABEL_NAMES
-        text = columns.find_text(table, known.shape, [*choices, label, *label_names])
-
-    # Names outlast positions: the next file may order its columns differently.
-    def own_name(name: str, flag: str) -> str:
-        index = columns.column_index(table, name, flag)
-        return table.columns[index] if name.isdecimal() else name
-
-    return Layout(
-        tuple(own_name(name, "--text") for name in text),
-        own_name(label, "--label") if labelled else label,
-        tuple(own_name(name, "--choices") for name in choices),
-    )
-
-
 def _rows(task: Task, table: Table, labelled: bool) -> list[Row]:
     texts, choices = _texts(table, task), _choices(table, task)
     if not labelled:
         return [Row(*cells, None) for cells in zip(texts, choices)]
     labels = _labels(table, task)
-    targets = (
-        _scores(table, labels) if task.is_regression else _indices(table, task, labels, choices)
-    )
+    for n, cells in enumerate(texts):
+        if not (choices[n] or "".join(cells).strip()):  # a spreadsheet's row of totals, perhaps
+            raise UserError(f"{table.where(n)} has a label but no text. Mend or remove it.")
+    if task.is_regression:
+        return [Row(*cells) for cells in zip(texts, choices, _scores(table, labels))]
+    targets = _indices(table, task, labels, choices)
     return [Row(*cells) for cells in zip(texts, choices, targets)]
 
 
@@ -195,10 +165,15 @@ def _as_list(cell: Any) -> list[str]:
     return ["" if item is None else str(item) for item in cell] if isinstance(cell, list) else []
 
 
+@lru_cache(maxsize=4096)
 def _label_key(label: str) -> str:
     """What two spellings of one label share: "Yes" and "yes ", 1 and 1.0, 0,5 and 0.5."""
-    label = " ".join(label.split()).casefold()
-    return re.sub(r"\.0*$", "", label.replace(",", ".")) if NUMBER.fullmatch(label) else label
+    key = " ".join(unicodedata.normalize("NFKC", label).casefold().split())
+    if not NUMBER.fullmatch(key):
+        return key.removesuffix(".")
+    key = key.replace(",", ".")
+    # Not through float() as a rule: the codes "01" and "1", or "2.1" and "2.10", are distinct.
+    return re.sub(r"\.0*$", "", str(float(key)) if re.search("e[-+]", key) else key)
 
 
 def _labels(table: Table, task: Task) -> list[str]:
@@ -268,10 +243,12 @@ def _classes(table: Table, task: Task, labels: list[str]) -> tuple[str, ...]:
         f"Every row of {table.path} has the label {labels[0]!r} in {task.label!r}. "
         "Add rows of another class, or choose another column with --label.",
     )
-    if len(names) > max(20, len(labels) / 2):
-        log.warning(
-            "%r has %d classes in %d rows. Is it the label?", task.label, len(names), len(labels)
-        )
+    counts = Counter(map(_label_key, labels))
+    if len(labels) >= 10 and (
+        lone := [n for n, x in enumerate(labels) if counts[_label_key(x)] == 1]
+    ):
+        first = f"{labels[lone[0]][:40]!r} at {table.where(lone[0])}"
+        log.warning("%d classes have one row only, such as %s. A slip?", len(lone), first)
     order = sorted(names, key=lambda key: (float(key) if NUMBER.fullmatch(key) else math.inf, key))
     return tuple(names[key] for key in order)
 
