@@ -1,0 +1,29 @@
+"""GPT-1 in pure-functional JAX. Names are imported when first used, so importing this is free."""
+
+from importlib import import_module
+from typing import Any
+
+_NAMES_BY_MODULE = {
+    "api": "Model load train finetune estimate init",
+    "batch": "Batch",
+    "config": "Config ModelConfig DataConfig TaskConfig TrainConfig OptimConfig Sampling",
+    "errors": "UserError RunError",
+    "settings": "load_config",
+    "data.tokenizer": "Tokenizer",
+    "model.gpt": "GPT apply",
+    "model.losses": "Objective",
+    "training.optimizer": "make_optimizer",
+    "training.step": "TrainState init_state train_step",
+}
+_MODULE_OF = {name: module for module, names in _NAMES_BY_MODULE.items() for name in names.split()}
+__all__ = sorted(_MODULE_OF)
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _MODULE_OF:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(import_module(f"{__name__}.{_MODULE_OF[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return __all__

@@ -1,4 +1,4 @@
-"""The two ways in which a command fails without a traceback."""
+"""The ways in which a command ends early without a traceback."""
 
 
 class UserError(ValueError):
@@ -7,3 +7,11 @@ class UserError(ValueError):
 
 class RunError(RuntimeError):
     """A run that could not go on: it diverged, or its checkpoint could not be written."""
+
+
+class Interrupted(KeyboardInterrupt):
+    """A run that a signal stopped, after it saved."""
+
+    def __init__(self, message: str, signal: int) -> None:
+        super().__init__(message)
+        self.signal = signal

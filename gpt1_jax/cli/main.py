@@ -1,0 +1,132 @@
+"""The `gpt1` command. Imports wait until a command needs them, so that mistakes fail fast."""
+
+import json
+import os
+import shlex
+import shutil
+import sys
+from collections.abc import Sequence
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+import gpt1_jax
+from gpt1_jax import runtime
+from gpt1_jax.cli.arguments import COMMANDS, parse_config, parse_model_command
+from gpt1_jax.cli.display import progress, run_command, say
+from gpt1_jax.config import Config, Sampling, require
+
+SAMPLE_TOKENS = 300
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    command, *rest = list(sys.argv[1:] if argv is None else argv) or ["--help"]
+    return run_command(lambda: _dispatch(command, rest))
+
+
+def _dispatch(command: str, argv: list[str]) -> None:
+    if command in ("-h", "--help"):
+        print("usage: gpt1 COMMAND [options]\n")
+        print("".join(f"  {name:10}{purpose}\n" for name, purpose in COMMANDS.items()))
+        print("gpt1 COMMAND --help explains a command's options.")
+        return
+    require(command in COMMANDS, f"Unknown command {command}. Try {', '.join(COMMANDS)}.")
+    if command == "prepare":
+        _prepare(parse_config(command, argv)[0])
+    elif command in ("train", "finetune"):
+        _train(command, *parse_config(command, argv))
+    else:
+        run = {"generate": _generate, "eval": _eval, "predict": _predict, "export": _export}
+        run[command](parse_model_command(command, argv))
+
+
+def _train(command: str, config: Config, flags: dict[str, Any]) -> None:
+    if flags["show"]:
+        _show_examples(config, flags["show"])
+        return
+    runtime.configure_training(config)
+    if flags["dry_run"]:
+        for name, value in gpt1_jax.estimate(config).items():
+            print(f"{name:17}{value}")
+        return
+    with progress() as on_step:
+        if command == "train":
+            model = gpt1_jax.train(config, on_step)
+        else:
+            model = gpt1_jax.finetune(config.init, config, on_step)
+    if not runtime.is_first_host():
+        return
+    folder = shlex.quote(model.name)
+    if model.task:
+        print(model.name)
+        say(f"Next: {_program()} predict {folder} --data FILE")
+        return
+    say("A sample:\n")
+    tokens = min(SAMPLE_TOKENS, 4 * model.config.context)
+    print(model.generate(max_new_tokens=tokens, seed=config.train.seed)[0].strip("\n"), flush=True)
+    say(f"\nNext: {_program()} generate {folder}")
+
+
+def _show_examples(config: Config, count: int) -> None:
+    from gpt1_jax.storage.models import read_model
+    from gpt1_jax.training.job import finetuning_job
+
+    for line in finetuning_job(read_model(str(config.init)), config).show_examples(count):
+        print(line)
+
+
+def _prepare(config: Config) -> None:
+    from gpt1_jax.data.prepare import prepare
+    from gpt1_jax.storage.models import read_tokenizer
+
+    out = Path(str(config.out)).expanduser()
+    print(prepare(config.data, read_tokenizer(config.data.tokenizer), out))
+    say(f"Next: {_program()} train --data.path {shlex.quote(str(out))}")
+
+
+def _generate(flags: dict[str, Any]) -> None:
+    prompt = flags.pop("prompt")
+    options = asdict(Sampling(**{name: flags[name] for name in Sampling.__annotations__}))
+    model = _load(flags)
+    if options["num_samples"] > 1:
+        separator = "\n" if model.lines else "\n\n---\n\n"
+        print(separator.join(prompt + text for text in model.generate(prompt, **options)))
+        return
+    for piece in model.stream(prompt, **options):
+        print(prompt + piece, end="", flush=True)
+        prompt = ""
+    print(prompt)
+
+
+def _eval(flags: dict[str, Any]) -> None:
+    runtime.keep_freed_memory()
+    print(json.dumps(_load(flags).evaluate(**flags), ensure_ascii=False))
+
+
+def _predict(flags: dict[str, Any]) -> None:
+    runtime.keep_freed_memory()
+    for prediction in _load(flags).predict(**flags):
+        print(json.dumps(prediction, ensure_ascii=False))
+
+
+def _export(flags: dict[str, Any]) -> None:
+    from gpt1_jax.storage.huggingface import write_folder
+    from gpt1_jax.storage.models import read_model
+
+    write_folder(read_model(flags["MODEL"], flags["splitting"]), Path(flags["DIR"]).expanduser())
+    print(flags["DIR"])
+
+
+def _load(flags: dict[str, Any]) -> Any:
+    """Takes the flags that it uses."""
+    model = gpt1_jax.load(flags.pop("MODEL"), flags.pop("precision"), flags.pop("splitting"))
+    runtime.report_unused_gpu()
+    return model
+
+
+def _program() -> str:
+    """How to call this command, from a shell in which the environment may not be active."""
+    beside_python = Path(sys.executable).with_name("gpt1")
+    if shutil.which("gpt1") or not beside_python.exists():
+        return "gpt1"
+    return shlex.quote(min(str(beside_python), os.path.relpath(beside_python), key=len))

@@ -1,0 +1,137 @@
+"""Which items make a step, and how they are packed into a few fixed shapes."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import lru_cache
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from gpt1_jax.batch import Batch
+from gpt1_jax.data.datasets import Dataset, Examples, Row, Windows
+
+SAMPLED_STEPS = 48  # that the shapes are fitted to
+SHAPE_QUANTILES = (0.5, 0.9, 1.0)  # of the rows that a step needs; each shape is a compilation
+ATTENTION_COST = 1 / 4000  # of one more token in a row, relative to all of a token's other work
+
+
+class Order:
+    """The items of every step, as a function of (seed, step). Steps run on across epochs."""
+
+    def __init__(self, dataset: Dataset, batch_size: int, seed: int) -> None:
+        self.count, self.batch_size = len(dataset), batch_size
+        self._epoch = lru_cache(2)(lambda n: dataset.items(np.random.default_rng([seed, n])))
+
+    def __call__(self, step: int) -> NDArray:
+        epochs, places = np.divmod(step * self.batch_size + np.arange(self.batch_size), self.count)
+        return np.concatenate([self._epoch(n)[places[epochs == n]] for n in np.unique(epochs)])
+
+
+def pack(dataset: Dataset, items: NDArray, length: int) -> list[Row]:
+    """Rows of `length` places. Each example, longest first, goes into the first row with room."""
+    if isinstance(dataset, Windows) or 2 * dataset.shortest > length:
+        return [[item] for item in items]
+    rows: list[list[int]] = [[] for _ in items]
+    room = np.full(len(items), length)
+    for item in items[np.argsort(-dataset.sizes[items], kind="stable")]:
+        row = np.argmax(room >= dataset.sizes[item])
+        rows[row].append(item)
+        room[row] -= dataset.sizes[item]
+    return [row for row in rows if row]
+
+
+class Shape(NamedTuple):
+    slices: int
+    rows: int  # in one slice, over all devices
+    length: int
+
+    @property
+    def capacity(self) -> int:
+        return self.slices * self.rows
+
+
+@dataclass(frozen=True)
+class Layout:
+    """How the hardware takes rows."""
+
+    devices: int = 1
+    slice_tokens: int = 2048  # the most that one device computes at once
+    slices: int | None = None  # None is as many as it takes
+
+    def shape(self, rows: int, length: int) -> Shape:
+        per_device = -(-rows // self.devices)
+        fewest = -(-per_device // max(1, self.slice_tokens // length))
+        # A few more slices may need fewer rows of padding.
+        options = [self.slices] if self.slices else range(fewest, 2 * fewest)
+        slices = min(options, key=lambda count: count * -(-per_device // count))
+        return Shape(slices, -(-per_device // slices) * self.devices, length)
+
+
+class StepBatches:
+    """The batch of every step. Packing changes where its examples lie, never which they are."""
+
+    def __init__(self, dataset: Dataset, order: Order, layout: Layout) -> None:
+        self.dataset, self.order, self.layout = dataset, order, layout
+        if isinstance(dataset, Windows):
+            self.shapes = [layout.shape(order.batch_size, dataset.length)]
+        else:
+            self.shapes = self._cheapest_shapes(dataset)
+
+    def __call__(self, step: int, host: int = 0, hosts: int = 1) -> Batch:
+        """This host's rows of the step, as (slices, rows, ...). It reads no others."""
+        rows, shape = self._plan(self.order(step))
+        rows += [[]] * (shape.capacity - len(rows))
+        mine = np.arange(shape.capacity).reshape(shape.slices, hosts, -1)[:, host]
+        batch = self.dataset.fill([rows[index] for index in mine.flat], shape.length)
+        return batch.map(lambda field: field.reshape(*mine.shape, *field.shape[1:]))
+
+    def _plan(self, items: NDArray) -> tuple[list[Row], Shape]:
+        length = self.shapes[0].length
+        if isinstance(self.dataset, Examples) and self.dataset.sizes[items].max() > length:
+            length = self.dataset.length
+        rows = pack(self.dataset, items, length)
+        for shape in self.shapes:
+            if shape.length == length and shape.capacity >= len(rows):
+                return rows, shape
+        return rows, self.layout.shape(round_up(len(rows), bits=2), length)  # a rare step
+
+    def _cheapest_shapes(self, dataset: Examples) -> list[Shape]:
+        """Long rows pack more densely but attend to more. Try several on the first steps."""
+        usual = int(np.quantile(dataset.sizes, 1 - 0.02 / self.order.batch_size, method="higher"))
+        steps = [self.order(step) for step in range(SAMPLED_STEPS)]
+        steps = [items[dataset.sizes[items] <= usual] for items in steps]
+
+        def fit(length: int) -> tuple[float, list[Shape]]:
+            needed = [max(1, len(pack(dataset, items, length))) for items in steps]
+            counts = np.quantile(needed, SHAPE_QUANTILES, method="higher")
+            shapes = list(dict.fromkeys(self.layout.shape(int(n), length) for n in counts))
+            rows = sum(min(s.capacity for s in shapes if s.capacity >= n) for n in needed)
+            return rows * length * (1 + length * ATTENTION_COST), shapes
+
+        longer = [n for n in (64, 96, 128, 192, 256, 320, 384, 512, 640, 768) if n > usual]
+        return min(map(fit, [usual, *longer]))[1]
+
+
+def batches_in_order(dataset: Dataset, layout: Layout) -> Iterator[tuple[list[Row], Batch]]:
+    """Every item once, in batches of one shape, each with the items in its rows."""
+    length = dataset.length
+    if isinstance(dataset, Examples) and dataset.shortest < length:
+        length = round_up(max(length, min(256, dataset.target_count)), bits=2)
+    rows: list[Row] = []
+    items = dataset.items()
+    most = max(1, layout.slice_tokens // length) * layout.devices
+    count = 0
+    for start in range(0, len(items), 4096):
+        rows += pack(dataset, items[start : start + 4096], length)
+        is_last = start + 4096 >= len(items)
+        count = count or min(most, layout.devices * round_up(-(-len(rows) // layout.devices)))
+        while len(rows) >= count or (rows and is_last):
+            taken, rows = rows[:count], rows[count:]
+            yield taken, dataset.fill(taken + [[]] * (count - len(taken)), length)
+
+
+def round_up(size: int, bits: int = 1) -> int:
+    """The next number with so few significant bits. Rounding sizes keeps compilations few."""
+    unit = 1 << max(0, size.bit_length() - bits)
+    return -(-size // unit) * unit

@@ -1,0 +1,165 @@
+"""Text to token ids and back, on a serialisable `tokenizers` pipeline."""
+
+import hashlib
+import logging
+import sys
+from collections.abc import Iterable, Sequence
+from functools import cached_property
+from itertools import chain
+from pathlib import Path
+
+import numpy as np
+import tokenizers
+from numpy.typing import NDArray
+from tokenizers import decoders, models, pre_tokenizers, trainers
+
+from gpt1_jax.config import require
+from gpt1_jax.errors import UserError
+
+log = logging.getLogger(__name__)
+
+END, UNKNOWN = "<|endoftext|>", "<unk>"
+TASK_TOKENS = ("<|start|>", "<|delimiter|>", "<|extract|>")
+
+Ids = NDArray[np.int32]
+
+
+class Tokenizer:
+    def __init__(self, pipeline: tokenizers.Tokenizer) -> None:
+        pipeline.encode_special_tokens = True  # "<unk>" in a user's text is five characters
+        pipeline.no_padding()
+        pipeline.no_truncation()
+        self.pipeline = pipeline
+        self.vocab_size: int = pipeline.get_vocab_size()
+        added = pipeline.get_added_tokens_decoder()
+        self.special_ids = {token.content: id_ for id_, token in added.items() if token.special}
+        self.end_id = self.special_ids.get(END)
+        self.unknown_id = self.special_ids.get(UNKNOWN)
+
+    @classmethod
+    def from_file(cls, path: Path) -> "Tokenizer":
+        try:
+            return cls(tokenizers.Tokenizer.from_file(str(path)))
+        except Exception as error:  # the library raises nothing narrower
+            raise UserError(f"Cannot read the tokenizer {path}: {error}") from error
+
+    @classmethod
+    def of_characters(cls, texts: Iterable[str]) -> "Tokenizer":
+        return _character_tokenizer([UNKNOWN, END, *_characters(texts)])
+
+    @classmethod
+    def train_bpe(cls, texts: Iterable[str], vocab_size: int) -> "Tokenizer":
+        """A byte-level BPE, so that no text is ever unknown to it."""
+        pipeline = tokenizers.Tokenizer(models.BPE())
+        pipeline.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+        pipeline.decoder = decoders.ByteLevel()
+        trainer = trainers.BpeTrainer(
+            vocab_size=vocab_size,
+            min_frequency=2,
+            special_tokens=[END],
+            initial_alphabet=pre_tokenizers.ByteLevel.alphabet(),
+            show_progress=False,
+        )
+        pipeline.train_from_iterator(texts, trainer)
+        return cls(pipeline)
+
+    def for_task(self, texts: Iterable[str]) -> "Tokenizer":
+        """A copy with the three task tokens and, if it is one of characters, those of `texts`."""
+        if self._is_of_characters:
+            vocab = self.pipeline.get_vocab()
+            known = sorted(vocab, key=vocab.__getitem__)
+            tokens = dict.fromkeys([*known, *_characters(texts), *TASK_TOKENS])
+            return _character_tokenizer(list(tokens))
+        pipeline = tokenizers.Tokenizer.from_str(self.to_json())
+        pipeline.add_special_tokens(list(TASK_TOKENS))
+        return Tokenizer(pipeline)
+
+    def encode(self, text: str) -> list[int]:
+        return self.encode_each([text])[0].tolist()
+
+    def encode_each(self, texts: Sequence[str]) -> list[Ids]:
+        ids, ends = self.encode_joined(texts)
+        return np.split(ids, ends)[:-1]
+
+    def encode_joined(self, texts: Sequence[str]) -> tuple[Ids, NDArray[np.int64]]:
+        """The ids of all texts, one after another, and where each text's end."""
+        if self._is_of_characters:  # a table look-up is a hundred times faster
+            ids = self._id_of_code_point[_code_points("".join(texts))]
+            return ids, np.cumsum([len(text) for text in texts], dtype=np.int64)
+        encodings = self.pipeline.encode_batch_fast(texts, add_special_tokens=False)
+        ids = np.fromiter(chain.from_iterable(each.ids for each in encodings), np.int32)
+        return ids, np.cumsum([len(each) for each in encodings], dtype=np.int64)
+
+    def decode(self, ids: Iterable[int]) -> str:
+        ids = [int(id_) for id_ in ids]
+        require(
+            not ids or 0 <= min(ids) <= max(ids) < self.vocab_size,
+            f"Token ids must be from 0 to {self.vocab_size - 1}.",
+        )
+        return self.pipeline.decode(ids, skip_special_tokens=False)
+
+    def require_known(self, text: str, what: str) -> None:
+        if self.unknown_id in self.encode(text):
+            unknown = [char for char in dict.fromkeys(text) if self.unknown_id in self.encode(char)]
+            raise UserError(
+                f"{what} has characters that are not in the model's vocabulary: "
+                f"{', '.join(map(repr, unknown[:10]))}. Remove them, or train on text with them."
+            )
+
+    def count_unknown(self, ids: Ids) -> int:
+        return 0 if self.unknown_id is None else int(np.count_nonzero(ids == self.unknown_id))
+
+    @cached_property
+    def separator_id(self) -> int:
+        """What follows a document or a line: the end token or, as GPT-1 has none, a newline."""
+        ids = [self.end_id] if self.end_id is not None else self.encode("\n")
+        require(len(ids) == 1, "This tokenizer has neither an end token nor a newline token.")
+        return ids[0]
+
+    def to_json(self) -> str:
+        return self.pipeline.to_str()
+
+    @cached_property
+    def fingerprint(self) -> str:
+        return hashlib.sha256(self.to_json().encode()).hexdigest()[:16]
+
+    @cached_property
+    def _is_of_characters(self) -> bool:
+        return self.pipeline.pre_tokenizer is None and isinstance(
+            self.pipeline.decoder, decoders.Fuse
+        )
+
+    @cached_property
+    def _id_of_code_point(self) -> Ids:
+        table = np.full(sys.maxunicode + 1, self.unknown_id, np.int32)
+        for token, id_ in self.pipeline.get_vocab().items():
+            if len(token) == 1:
+                table[ord(token)] = id_
+        return table
+
+
+def report_unknown(unknown: int, tokens: int, what: object) -> None:
+    """Say how much of a text the vocabulary lacks, and refuse one that is mostly unknown."""
+    share = f"{unknown:,} of the {tokens:,} tokens in {what} are unknown to the model"
+    require(2 * unknown <= tokens, f"{share}. Use a model trained on this language.")
+    if unknown:
+        log.warning("%s.", share)
+
+
+def _code_points(text: str) -> NDArray[np.uint32]:
+    return np.frombuffer(text.encode("utf-32-le"), np.uint32)
+
+
+def _characters(texts: Iterable[str]) -> list[str]:
+    seen = np.zeros(sys.maxunicode + 1, bool)
+    for text in texts:
+        seen[_code_points(text)] = True
+    return [chr(code) for code in np.flatnonzero(seen)]
+
+
+def _character_tokenizer(tokens: list[str]) -> Tokenizer:
+    vocab = {token: id_ for id_, token in enumerate(tokens)}
+    pipeline = tokenizers.Tokenizer(models.BPE(vocab, [], unk_token=UNKNOWN))  # nothing to merge
+    pipeline.decoder = decoders.Fuse()
+    pipeline.add_special_tokens([token for token in tokens if len(token) > 1])
+    return Tokenizer(pipeline)

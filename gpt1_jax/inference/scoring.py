@@ -1,0 +1,72 @@
+"""Log-probabilities of text of any length. Every token is counted once."""
+
+import math
+from collections.abc import Sequence
+
+import numpy as np
+from numpy.typing import NDArray
+
+from gpt1_jax.config import require
+from gpt1_jax.data.corpus import Corpus
+from gpt1_jax.data.datasets import Dataset, Example, Examples, text_dataset
+from gpt1_jax.data.tokenizer import report_unknown
+from gpt1_jax.inference.evaluator import Evaluator
+from gpt1_jax.inference.prompts import TextRules
+
+
+def sliding_windows(ids: NDArray, given: int, context: int, stride: int) -> list[Example]:
+    """Examples that predict `ids[given:]`, `stride` tokens at a time once the context is full."""
+    windows = []
+    while given < len(ids):
+        stop = min(len(ids), max(given + stride, context + 1))
+        windows.append(Example(ids[max(0, stop - 1 - context) : given], (ids[given:stop],)))
+        given = stop
+    return windows
+
+
+def score_texts(
+    evaluator: Evaluator, rules: TextRules, texts: Sequence[str], contexts: Sequence[str]
+) -> NDArray[np.float64]:
+    tokenizer, context = rules.tokenizer, rules.config.context
+    encoded = tokenizer.encode_each([text.replace("\r\n", "\n") for text in (*contexts, *texts)])
+    unknown = sum(map(tokenizer.count_unknown, encoded))
+    report_unknown(unknown, sum(map(len, encoded)), "the texts")
+    windows, owners = [], []
+    for index, (given, scored) in enumerate(zip(encoded, encoded[len(texts) :])):
+        ids = np.concatenate([np.array(rules.prefix, np.int32), given, scored])
+        own = sliding_windows(ids, max(1, len(ids) - len(scored)), context, max(1, context // 2))
+        windows += own
+        owners += [index] * len(own)
+    scores = np.zeros(len(texts))
+    if windows:
+        np.add.at(scores, owners, np.ravel(evaluator.branch_log_probs(Examples(windows))))
+    return scores
+
+
+def evaluate_corpus(evaluator: Evaluator, corpus: Corpus, stride: int | None) -> dict:
+    context, split = evaluator.network.config.context, corpus.train
+    require(
+        stride is None or 1 <= stride <= context,
+        f"stride must be from 1 to the model's context, {context}.",
+    )
+    require(len(split.tokens) > 1, "The text is too short to score: it has one token.")
+    dataset: Dataset
+    if stride and stride < context and not corpus.is_lines:
+        dataset = Examples(sliding_windows(split.tokens, 1, context, stride))
+    else:
+        dataset = text_dataset(split, context)
+    loss, tokens = evaluator.total_loss(dataset)
+    text_bytes = corpus.text_bytes
+    if text_bytes and split.line_ends is not None:
+        text_bytes += len(split.line_ends)  # each line's end is predicted too
+    return {
+        "loss": loss / tokens,
+        "perplexity": perplexity(loss / tokens),
+        "bits_per_byte": loss / math.log(2) / text_bytes if text_bytes else None,
+        "tokens": tokens,
+        "unknown_tokens": corpus.tokenizer.count_unknown(split.tokens),
+    }
+
+
+def perplexity(loss: float) -> float:
+    return math.exp(min(loss, 700))  # past that, exp overflows

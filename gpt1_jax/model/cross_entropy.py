@@ -1,0 +1,76 @@
+"""The language-model loss, a chunk of positions at a time so that logits are never all held.
+
+Training makes each chunk's gradients while its logits are at hand, in the forward pass. That
+needs no second pass through the head, as rematerialising the chunks would.
+"""
+
+from collections.abc import Callable
+from functools import partial
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Float, Int
+
+from gpt1_jax.model.matmul import at_least_float32
+
+
+def target_log_probs(logits: Float[Array, "... V"], target: Int[Array, "..."]) -> Array:
+    chosen = jnp.take_along_axis(logits, target[..., None], axis=-1)[..., 0]
+    return chosen - jax.nn.logsumexp(logits, axis=-1)
+
+
+def map_chunks(function: Callable, chunks: int, *rows: Array) -> Float[Array, "B T"]:
+    """`function(*rows)`, computed on `chunks` stretches of T in turn."""
+    if chunks == 1:
+        return function(*rows)
+    stacked = jax.lax.map(lambda chunk: function(*chunk), [_split(x, chunks) for x in rows])
+    return _join(stacked, rows[0].shape[1])
+
+
+@partial(jax.custom_vjp, nondiff_argnums=(4,))
+def cross_entropy(
+    hidden: Float[Array, "B T D"],
+    head: Float[Array, "V D"],
+    target: Int[Array, "B T"],
+    weight: Float[Array, "B T"],
+    chunks: int,
+) -> Float[Array, ""]:
+    """The weighted sum of the targets' negative log-probabilities."""
+    return _loss_and_gradients(hidden, head, target, weight, chunks)[0]
+
+
+def _loss_and_gradients(
+    hidden: Array, head: Array, target: Array, weight: Array, chunks: int
+) -> tuple[Array, tuple[Array, Array]]:
+    narrow_head = head.astype(hidden.dtype)
+
+    def add_chunk(head_gradient: Array, chunk: list[Array]) -> tuple[Array, tuple[Array, Array]]:
+        x, target, weight = (part.reshape(-1, *part.shape[2:]) for part in chunk)
+        logits = at_least_float32(x @ narrow_head.T)
+        normaliser = jax.nn.logsumexp(logits, axis=-1, keepdims=True)
+        loss = weight @ (normaliser - jnp.take_along_axis(logits, target[:, None], -1))[:, 0]
+        is_target = target[:, None] == jnp.arange(len(head))
+        error = ((jnp.exp(logits - normaliser) - is_target) * weight[:, None]).astype(x.dtype)
+        head_gradient += jnp.einsum("TV,TD->VD", error, x, preferred_element_type=head.dtype)
+        return head_gradient, (loss, (error @ narrow_head).reshape(chunk[0].shape))
+
+    parts = [_split(x, chunks) for x in (hidden, target, weight)]
+    head_gradient, (losses, hidden_gradient) = jax.lax.scan(add_chunk, jnp.zeros_like(head), parts)
+    return losses.sum(), (_join(hidden_gradient, hidden.shape[1]), head_gradient)
+
+
+def _backward(chunks: int, gradients: tuple[Array, Array], scale: Array) -> tuple:
+    return *((scale * gradient).astype(gradient.dtype) for gradient in gradients), None, None
+
+
+cross_entropy.defvjp(_loss_and_gradients, _backward)
+
+
+def _split(x: Array, chunks: int) -> Array:
+    """(B, T, ...) to (chunks, B, T / chunks, ...). B stays whole, as devices share it."""
+    padding = [(0, 0), (0, -x.shape[1] % chunks)] + [(0, 0)] * (x.ndim - 2)
+    return jnp.pad(x, padding).reshape(len(x), chunks, -1, *x.shape[2:]).swapaxes(0, 1)
+
+
+def _join(x: Array, length: int) -> Array:
+    return x.swapaxes(0, 1).reshape(x.shape[1], -1, *x.shape[3:])[:, :length]

@@ -1,0 +1,48 @@
+"""x @ weight.T, arranged for the shapes and types at hand."""
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Float
+
+# Up to this many rows, XLA's CPU kernels are faster with the weight as their left operand,
+# which they read in place instead of repacking it.
+FEW_ROWS = 32
+
+
+def at_least_float32(x: Array) -> Array:
+    return x.astype(jnp.promote_types(x.dtype, jnp.float32))
+
+
+def project(
+    x: Float[Array, "... in"], weight: Array, scale: Float[Array, " out"] | None = None
+) -> Float[Array, "... out"]:
+    """With a `scale`, the weight is int8 and stands for `weight * scale[:, None]`."""
+    rows = x.reshape(-1, x.shape[-1])
+    if scale is None:
+        y = _dot(rows, weight.astype(x.dtype), x.dtype)
+    else:
+        y = _int8_dot(rows, weight) * scale
+    return y.reshape(*x.shape[:-1], -1)
+
+
+def quantize(x: Float[Array, "rows in"]) -> tuple[Array, Float[Array, " rows"]]:
+    """Each row as int8, and the scale that restores it."""
+    scale = jnp.maximum(jnp.abs(x).max(-1), 1e-30) / 127
+    return jnp.round(x / scale[:, None]).astype(jnp.int8), scale
+
+
+def _dot(x: Array, weight: Array, dtype: jnp.dtype) -> Array:
+    last_axes = (((1,), (1,)), ((), ()))
+    if len(x) > FEW_ROWS:
+        return jax.lax.dot_general(x, weight, last_axes, preferred_element_type=dtype)
+    y = jax.lax.dot_general(weight, x, last_axes, preferred_element_type=dtype)
+    return jax.lax.optimization_barrier(y).T  # or XLA swaps the operands back
+
+
+def _int8_dot(x: Array, weight: Array) -> Array:
+    # Activations have outliers, so each row goes in twice: rounded, and what rounding lost.
+    # Reading the weight is what takes the time, and that happens once.
+    coarse, coarse_scale = quantize(x)
+    fine, fine_scale = quantize(x - coarse * coarse_scale[:, None])
+    y = _dot(jnp.concatenate([coarse, fine]), weight, jnp.dtype("int32"))
+    return y[: len(x)] * coarse_scale[:, None] + y[len(x) :] * fine_scale[:, None]

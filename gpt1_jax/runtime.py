@@ -1,0 +1,77 @@
+"""Process-wide settings that speed needs. Nothing here is applied on import."""
+
+import ctypes
+import logging
+import os
+import platform
+import shutil
+from pathlib import Path
+
+from gpt1_jax.config import ClusterConfig, Config
+
+log = logging.getLogger(__name__)
+
+M_TRIM_THRESHOLD, M_MMAP_MAX, M_ARENA_MAX = -1, -4, -8  # from glibc's malloc.h
+
+
+def cache_dir() -> Path:
+    """Holds compiled programs, downloads and tokenized corpora. Safe to delete between runs."""
+    home = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
+    return Path(os.environ.get("GPT1_CACHE") or home / "gpt1").resolve()
+
+
+def keep_freed_memory() -> None:
+    """XLA:CPU allocates a step's scratch memory anew each time, and page-faults all of it."""
+    if platform.libc_ver()[0] == "glibc":
+        mallopt = ctypes.CDLL(None).mallopt
+        mallopt(M_ARENA_MAX, 1)
+        mallopt(M_MMAP_MAX, 0)
+        mallopt(M_TRIM_THRESHOLD, -1)
+
+
+def cache_compilations() -> None:
+    import jax
+
+    if jax.config.jax_compilation_cache_dir is None:  # type: ignore[attr-defined]
+        # Programs are compiled for this processor, and a home folder may serve several.
+        jax.config.update("jax_compilation_cache_dir", str(cache_dir() / "xla" / platform.node()))
+        jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.1)
+
+
+def configure_training(config: Config) -> None:
+    """The settings that JAX fixes at its first operation, so call this before it."""
+    if config.train.deterministic:
+        flags = os.environ.get("XLA_FLAGS", "")
+        os.environ["XLA_FLAGS"] = f"{flags} --xla_gpu_deterministic_ops=true"
+    keep_freed_memory()
+    _join_cluster(config.cluster)
+
+
+def report_unused_gpu() -> None:
+    import jax
+
+    chose_cpu = os.environ.get("JAX_PLATFORMS") or "CUDA_VISIBLE_DEVICES" in os.environ
+    has_card = shutil.which("nvidia-smi") and any(Path("/dev").glob("nvidia[0-9]*"))
+    if has_card and not chose_cpu and jax.default_backend() == "cpu":
+        log.warning(
+            "This machine has an NVIDIA card, but JAX runs on the CPU. "
+            "To use the card: pip install 'jax[cuda13]' ('jax[cuda12]' for drivers before 580)."
+        )
+
+
+def is_first_host() -> bool:
+    """The one that writes files and logs."""
+    import jax
+
+    return jax.process_index() == 0
+
+
+def _join_cluster(cluster: ClusterConfig) -> None:
+    if cluster.coordinator or int(os.environ.get("SLURM_STEP_NUM_TASKS", 1)) > 1:
+        import jax
+
+        jax.distributed.initialize(
+            cluster.coordinator, cluster.processes, cluster.process_id, heartbeat_timeout_seconds=30
+        )
+        if not is_first_host():
+            logging.getLogger("gpt1_jax").setLevel(logging.ERROR)

@@ -1,0 +1,49 @@
+"""A run's metrics as loss.png and as TensorBoard events."""
+
+from pathlib import Path
+
+import numpy as np
+
+from gpt1_jax.atomic import replacing
+from gpt1_jax.storage.run_folder import Record
+
+PLOTTED_POINTS = 400
+EVENT_EVERY = 10  # steps
+
+
+def plot_loss(records: list[Record], path: Path) -> None:
+    from matplotlib.figure import Figure
+
+    figure = Figure(figsize=(7, 4))
+    axes = figure.subplots(gridspec_kw={"left": 0.09, "right": 0.97, "top": 0.96, "bottom": 0.13})
+    points = np.array([(record["step"], record["loss"]) for record in records])
+    groups = np.array_split(points, min(len(points), PLOTTED_POINTS))
+    axes.plot(*np.transpose([group.mean(axis=0) for group in groups]), label="training")
+    validated = [(record["step"], record["val_loss"]) for record in records if "val_loss" in record]
+    if validated:
+        axes.plot(*np.transpose(validated), "o-", markersize=4, label="validation")
+    axes.set(xlabel="step", ylabel="loss")
+    axes.grid(alpha=0.3)
+    axes.legend(loc="upper right")
+    with replacing(path) as partial:
+        figure.savefig(partial, format="png")
+
+
+def add_events(records: list[Record], folder: Path) -> None:
+    from tensorboard.compat.proto.event_pb2 import Event
+    from tensorboard.compat.proto.summary_pb2 import Summary
+    from tensorboard.summary.writer.record_writer import RecordWriter
+
+    folder.mkdir(exist_ok=True)
+    with (folder / "events.out.tfevents.0.gpt1").open("ab") as file:
+        writer = RecordWriter(file)
+        for record in records:
+            if record["step"] % EVENT_EVERY == 0 or "val_loss" in record:
+                scalars = [
+                    Summary.Value(tag=name, simple_value=value)
+                    for name, value in record.items()
+                    if name not in ("step", "time")
+                ]
+                summary = Summary(value=scalars)
+                event = Event(wall_time=record["time"], step=record["step"], summary=summary)
+                writer.write(event.SerializeToString())

@@ -1,0 +1,213 @@
+"""The one training loop, for pretraining and fine-tuning."""
+
+import logging
+import math
+import time
+from collections.abc import Callable
+from contextlib import nullcontext
+from functools import partial
+from pathlib import Path
+
+import jax
+import numpy as np
+
+from gpt1_jax.config import nested, require
+from gpt1_jax.data.batching import StepBatches
+from gpt1_jax.data.datasets import Examples
+from gpt1_jax.errors import Interrupted
+from gpt1_jax.inference.evaluator import Evaluator
+from gpt1_jax.inference.metrics import task_metrics
+from gpt1_jax.inference.scoring import perplexity
+from gpt1_jax.model.losses import Objective
+from gpt1_jax.runtime import is_first_host
+from gpt1_jax.storage.run_folder import Record, RunFolder, best_validation
+from gpt1_jax.training.interrupts import deferred_signals
+from gpt1_jax.training.job import Job
+from gpt1_jax.training.optimizer import make_optimizer, make_schedule
+from gpt1_jax.training.parallel import largest_on_any_host
+from gpt1_jax.training.plan import Plan, make_plan
+from gpt1_jax.training.saver import Saver, diverged, named_leaves, newest_checkpoint
+from gpt1_jax.training.step import StepMetrics, TrainState, init_state, train_step
+from gpt1_jax.weights import weight_shapes
+
+log = logging.getLogger(__name__)
+
+OnStep = Callable[[Record, int], None]  # gets each step's metrics, and the run's length
+
+MOST_SECONDS_UNSAVED = 600
+STEPS_BETWEEN_AGREEMENTS = 10  # of several hosts, on whether to save or stop
+
+
+def run_job(job: Job, on_step: OnStep | None = None) -> Path:
+    """Trains, or resumes, and returns the run folder."""
+    plan = make_plan(job.config, job.train.length)
+    folder, settings = job.folder("jax"), job.settings("jax")
+    folder.require_usable(settings)
+    require(
+        not folder.weights_file.exists() or folder.checkpoints.steps(),
+        f"{folder.path} holds a finished model and no checkpoint to go on from. "
+        f"Choose another --out. To start from its weights, add --init {folder.path}.",
+    )
+    with folder.claim(settings, job.tokenizer) if is_first_host() else nullcontext():
+        log.info("%s", plan)
+        log.info(
+            "%s steps of %d, in %s", f"{job.steps:,}", job.config.train.batch_size, folder.path
+        )
+        Trainer(job, plan, folder, on_step).run()
+    return folder.path
+
+
+class Trainer:
+    def __init__(self, job: Job, plan: Plan, folder: RunFolder, on_step: OnStep | None) -> None:
+        self.job, self.plan, self.folder, self.on_step = job, plan, folder, on_step
+        self.batches = StepBatches(job.train, job.order(), plan.layout)
+        self.optimizer = make_optimizer(job.config.optim, job.steps)
+        self._schedule = jax.jit(make_schedule(job.config.optim, job.steps))
+        self._rates: dict[int, np.ndarray] = {}
+        self.state = self._first_state()
+        self.step = int(self.state.step)
+        self.records = [record for record in folder.records() if record["step"] <= self.step]
+        if is_first_host():
+            folder.keep_records(self.records)
+        self.saver = Saver(folder, plan.devices, self.records)
+
+        task = job.config.task
+        objective = Objective(plan.network, job.task, task.lm_weight, task.head_dropout)
+        step = partial(train_step, objective=objective, optimizer=self.optimizer)
+        self.train_step = plan.devices.compile(step, self.state)
+
+    def run(self) -> None:
+        self._announce_resume()
+        try:
+            with deferred_signals() as signals:
+                while self.step < self.job.steps and not self._is_out_of_patience():
+                    self._train_to_next_pause(signals)
+        finally:
+            self.saver.wait()
+        self.saver.finish()
+        if self.step < self.job.steps:
+            log.info("Stopped early, as train.patience validations brought no new best.")
+        if best := best_validation(self.records):
+            log.info("Best validation at step %s: %s", f"{best['step']:,}", describe(best))
+
+    def _train_to_next_pause(self, signals: list[int]) -> None:
+        """The host waits for the device only here, to validate, to save or to stop."""
+        job, unread = self.job, None
+        self._clock = time.perf_counter()
+        while True:
+            batch = self.batches(self.step, jax.process_index(), jax.process_count())
+            self.state, metrics = self.train_step(self.state, batch)
+            self.step += 1
+            if unread:  # the last step's metrics, now that the device has this one to work on
+                self._add(self._read(*unread))
+            unread = self.step, metrics, int(np.count_nonzero(batch.weight)) * jax.process_count()
+
+            validates = self.step % job.eval_every == 0 or self.step == job.steps
+            signal, is_overdue = self._reasons_to_pause(signals)
+            saves = self.step % (job.config.train.checkpoint_every or job.eval_every) == 0
+            saves = saves or self.step == job.steps or bool(signal or is_overdue)
+            if validates or saves:
+                break
+
+        record = self._read(*unread)
+        self._add(record | self._validate() if validates else record)
+        is_best = best_validation(self.records) is self.records[-1]
+        if saves or is_best or self._is_out_of_patience():
+            self.saver.save(self.state)
+        if signal:
+            self.saver.wait()
+            raise Interrupted(f"Saved step {self.step:,}. The same command resumes.", signal)
+
+    def _reasons_to_pause(self, signals: list[int]) -> list[int]:
+        self.saver.raise_if_failed()
+        if jax.process_count() > 1 and self.step % STEPS_BETWEEN_AGREEMENTS:
+            return [0, 0]
+        if jax.process_count() > 1:
+            jax.block_until_ready(self.state)  # collectives must not overtake each other
+        is_overdue = time.monotonic() - self.saver.saved_at > MOST_SECONDS_UNSAVED
+        return largest_on_any_host(max(signals, default=0), is_overdue)
+
+    def _read(self, step: int, metrics: StepMetrics, tokens: int) -> Record:
+        loss, grad_norm = float(metrics.loss), float(metrics.grad_norm)
+        if not math.isfinite(loss + grad_norm):
+            raise diverged("The loss or its gradient", step)
+        started, self._clock = self._clock, time.perf_counter()
+        return {
+            "step": step,
+            "loss": loss,
+            "lr": self._rate(step - 1),
+            "grad_norm": grad_norm,
+            "tokens_per_s": round(tokens / (self._clock - started), 1),
+            "time": round(time.time(), 3),
+        }
+
+    def _rate(self, step: int) -> float:
+        """From a table of the coming steps, as a JAX call for each would wait for the device."""
+        first = step - step % 1024
+        if first not in self._rates:
+            self._rates = {first: np.asarray(self._schedule(np.arange(first, first + 1024)))}
+        return self.job.config.optim.lr * float(self._rates[first][step - first])
+
+    def _add(self, record: Record) -> None:
+        self.records.append(record)
+        if is_first_host():
+            self.folder.add_records([record])
+            if self.on_step:
+                self.on_step(record, self.job.steps)
+
+    def _validate(self) -> Record:
+        val, task, plan = self.job.val, self.job.task, self.plan
+        if val is None:
+            return {}
+        devices = plan.devices
+        evaluator = Evaluator(
+            plan.network, self.state.params, plan.layout, devices.place_rows, devices.fetch
+        )
+        if task and isinstance(val, Examples):
+            labels = np.array([example.label for example in val.examples])  # type: ignore
+            metrics = task_metrics(task, evaluator.task_logits(task, val), labels)
+            record = {"val_loss": metrics["loss"], "val_score": metrics[task.metric]}
+        else:
+            loss, tokens = evaluator.total_loss(val)
+            record = {"val_loss": loss / tokens, "val_perplexity": perplexity(loss / tokens)}
+        if not math.isfinite(record["val_loss"]):
+            raise diverged("The validation loss", self.step)
+        return record
+
+    def _is_out_of_patience(self) -> bool:
+        patience, best = self.job.config.train.patience, best_validation(self.records)
+        later = self.records[self.records.index(best) + 1 :] if best and patience else []
+        return bool(patience) and sum("val_loss" in record for record in later) >= (patience or 0)
+
+    def _first_state(self) -> TrainState:
+        job = self.job
+        shapes = weight_shapes(job.config.model, job.task)
+        params = {name: jax.ShapeDtypeStruct(shape, np.float32) for name, shape in shapes.items()}
+        outline = jax.eval_shape(partial(init_state, optimizer=self.optimizer), nested(params))
+        leaves = named_leaves(outline)
+        arrays = newest_checkpoint(self.folder)
+        if arrays is None:  # optimizer state starts at zero
+            arrays = {name: np.zeros(leaf.shape, leaf.dtype) for name, leaf in leaves.items()}
+            arrays["seed"] += job.config.train.seed
+            arrays |= {f"params.{name}": w for name, w in job.take_initial_weights().items()}
+        job.start.clear()
+        placed = [self.plan.devices.place_state(arrays.pop(name)) for name in leaves]
+        return jax.tree.unflatten(jax.tree.structure(outline), placed)
+
+    def _announce_resume(self) -> None:
+        if self.step >= self.job.steps or self._is_out_of_patience():
+            log.info("This run has already ended, at step %s.", f"{self.step:,}")
+        elif self.step:
+            log.info(
+                "Resuming from step %s. The schedule spans all %s steps, so the rate goes on at "
+                "%.3g (it was %.3g).",
+                f"{self.step:,}",
+                f"{self.job.steps:,}",
+                self._rate(self.step),
+                self.records[-1]["lr"] if self.records else math.nan,
+            )
+
+
+def describe(record: Record) -> str:
+    shown = (name for name in record if name.startswith("val_"))
+    return ", ".join(f"{name.removeprefix('val_')} {record[name]:.4f}" for name in shown)

@@ -1,0 +1,40 @@
+"""Muon (Jordan et al. 2024): momentum, with each matrix's update made nearly orthogonal."""
+
+from collections import defaultdict
+
+import jax
+import jax.numpy as jnp
+import optax
+from jaxtyping import Array, Float
+
+from gpt1_jax.config import MUON_COEFFICIENTS
+
+
+def scale_by_muon(momentum: float) -> optax.GradientTransformation:
+    return optax.chain(
+        optax.trace(momentum, nesterov=True),
+        optax.stateless(lambda updates, _: _orthogonalize_all(updates)),
+    )
+
+
+def orthogonalize(matrices: Float[Array, "N rows columns"]) -> Array:
+    """Push all singular values towards 1, by Newton-Schulz steps on the smaller Gram matrix."""
+    rows, columns = matrices.shape[-2:]
+    x = matrices.mT if rows > columns else matrices
+    x /= jnp.linalg.norm(x, axis=(-2, -1), keepdims=True) + 1e-7
+    for a, b, c in MUON_COEFFICIENTS:
+        gram = x @ x.mT
+        x = a * x + (b * gram + c * gram @ gram) @ x
+    return (x.mT if rows > columns else x) * max(1, rows / columns) ** 0.5
+
+
+def _orthogonalize_all(updates: optax.Updates) -> optax.Updates:
+    """Matrices of one shape go through together: fewer, larger kernels."""
+    leaves, structure = jax.tree.flatten(updates)
+    by_shape = defaultdict(list)
+    for index, leaf in enumerate(leaves):
+        by_shape[leaf.shape].append(index)
+    for indices in by_shape.values():
+        for index, leaf in zip(indices, orthogonalize(jnp.stack([leaves[i] for i in indices]))):
+            leaves[index] = leaf
+    return jax.tree.unflatten(structure, leaves)

@@ -1,0 +1,49 @@
+"""AdamW or Muon, behind clipping and a warm-up-then-decay schedule."""
+
+import jax
+import optax
+
+from gpt1_jax.config import OptimConfig, dotted, nested
+from gpt1_jax.training.muon import scale_by_muon
+from gpt1_jax.weights import is_block_matrix, is_decayed
+
+
+def make_schedule(config: OptimConfig, steps: int) -> optax.Schedule:
+    """The rate at each step, as a share of the peak. No step has a rate of 0."""
+    warmup = config.warmup_steps(steps)
+    final = config.final_lr_fraction
+    if config.schedule == "cosine":
+        decay = optax.cosine_decay_schedule(1.0, steps - warmup, final)
+    else:
+        decay = optax.linear_schedule(1.0, final, steps - warmup)
+    return optax.join_schedules([lambda step: (step + 1) / (warmup + 1), decay], [warmup])
+
+
+def make_optimizer(config: OptimConfig, steps: int) -> optax.GradientTransformation:
+    schedule = make_schedule(config, steps)
+    optimizer: optax.GradientTransformation = optax.adamw(
+        lambda step: config.lr * schedule(step),
+        config.beta1,
+        config.beta2,
+        config.eps,
+        weight_decay=config.weight_decay,
+        mask=lambda params: jax.tree.map(lambda leaf: is_decayed(leaf.shape), params),
+    )
+    if config.name == "muon":
+        muon = optax.chain(
+            scale_by_muon(config.muon_momentum),
+            optax.add_decayed_weights(config.weight_decay),
+            optax.scale_by_learning_rate(lambda step: config.muon_lr * schedule(step)),
+        )
+        optimizer = optax.partition({"muon": muon, "adamw": optimizer}, _optimizer_names)
+    clip = optax.clip_by_global_norm(config.clip) if config.clip else optax.identity()
+    return optax.chain(clip, optimizer)
+
+
+def _optimizer_names(params: dict) -> dict:
+    return nested(
+        {
+            name: "muon" if is_block_matrix(name, leaf.shape) else "adamw"
+            for name, leaf in dotted(params).items()
+        }
+    )

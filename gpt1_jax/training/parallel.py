@@ -1,0 +1,86 @@
+"""The one step function on many devices: by jit over a mesh, or by pmap."""
+
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any
+
+import jax
+import numpy as np
+from jax.experimental import multihost_utils
+from jax.sharding import Mesh, NamedSharding
+from jax.sharding import PartitionSpec as P
+from numpy.typing import NDArray
+
+from gpt1_jax.batch import Batch
+from gpt1_jax.training.step import StepMetrics, TrainState
+
+AXIS = "devices"
+
+Step = Callable[[TrainState, Batch], tuple[TrainState, StepMetrics]]
+
+
+class Devices:
+    """Rows are split over the devices. State is copied to each or, with `shard`, split too."""
+
+    def __init__(
+        self, devices: Sequence[Any] | None = None, pmap: bool = False, shard: bool = False
+    ) -> None:
+        self.all = list(devices or jax.devices())
+        self.mesh = Mesh(np.array(self.all), AXIS)
+        self.pmap, self.shard = pmap, shard
+
+    def compile(self, step: Callable, state: TrainState) -> Step:
+        """`step` is `train_step` with its objective and optimizer. The result donates the state."""
+        if not self.pmap:
+            outputs = jax.tree.map(self._state_sharding, state), self._sharding()
+            jitted = jax.jit(step, donate_argnums=0, out_shardings=outputs)
+            place = partial(jax.make_array_from_process_local_data, self._sharding(None, AXIS))
+            return lambda state, slices: jitted(state, slices.map(place))
+
+        mapped = jax.pmap(
+            partial(step, axis_name=AXIS),
+            AXIS,
+            in_axes=(None, 1),
+            out_axes=None,
+            donate_argnums=0,
+            devices=self.all,
+        )
+        local = len(self.mesh.local_devices)
+
+        def by_device(rows: NDArray) -> NDArray:
+            return rows.reshape(len(rows), local, -1, *rows.shape[2:])
+
+        return lambda state, slices: mapped(state, slices.map(by_device))
+
+    def place_state(self, array: NDArray) -> jax.Array:
+        return _from_host(array, self._state_sharding(array))
+
+    def place_rows(self, batch: Batch) -> Batch:
+        """From a whole batch that every host has."""
+        return batch.map(lambda rows: _from_host(rows, self._sharding(AXIS)))
+
+    def fetch(self, array: jax.Array) -> NDArray:
+        """A whole copy on every host, which outlives a donation of the array."""
+        if array.is_fully_addressable or array.is_fully_replicated:
+            return np.array(array)
+        return np.array(multihost_utils.process_allgather(array, tiled=True))
+
+    def _state_sharding(self, array: Any) -> NamedSharding:
+        axes = [axis for axis, size in enumerate(array.shape) if size % len(self.all) == 0]
+        if self.shard and array.ndim > 1 and axes:
+            return self._sharding(*[None] * axes[0], AXIS)
+        return self._sharding()
+
+    def _sharding(self, *axes: str | None) -> NamedSharding:
+        return NamedSharding(self.mesh, P(*axes))
+
+
+def largest_on_any_host(*values: int) -> list[int]:
+    """Hosts have to agree on when to save and stop, or their collectives would not match."""
+    if jax.process_count() == 1:
+        return list(values)
+    return multihost_utils.process_allgather(np.array(values, np.int32)).max(axis=0).tolist()
+
+
+def _from_host(array: NDArray, sharding: NamedSharding) -> jax.Array:
+    return jax.make_array_from_callback(array.shape, sharding, lambda index: array[index])

@@ -1,0 +1,108 @@
+"""How a run fits on the devices at hand, and what it will cost."""
+
+import time
+from dataclasses import dataclass, replace
+from datetime import timedelta
+
+import jax
+import jax.numpy as jnp
+
+from gpt1_jax import memory
+from gpt1_jax.config import Config, require
+from gpt1_jax.data.batching import Layout
+from gpt1_jax.memory import gigabytes
+from gpt1_jax.model.backend import choose_backend
+from gpt1_jax.model.gpt import GPT
+from gpt1_jax.training.parallel import Devices
+from gpt1_jax.weights import count_parameters
+
+CPU_SLICE_TOKENS = 2048  # larger slices only fall out of the processor's cache
+MATMUL_SHARE = 0.5  # of the device's matmul rate that a whole step is taken to reach
+
+
+@dataclass(frozen=True)
+class Plan:
+    config: Config
+    length: int  # of the longest row
+    devices: Devices
+    network: GPT
+    layout: Layout
+    bytes_needed: int  # on one device
+
+    def __str__(self) -> str:
+        model, devices = self.config.model, self.devices
+        how = "pmap" if devices.pmap else "jit with sharded state" if devices.shard else "jit"
+        return (
+            f"{count_parameters(model):,} parameters ({model.layers} x {model.width}, "
+            f"{model.vocab_size:,} tokens) on {len(devices.all)} x {devices.all[0].device_kind} "
+            f"by {how}: {self.network.backend}"
+        )
+
+    def estimates(self, steps: int | None, tokens_per_example: float) -> dict[str, str]:
+        tokens = round(self.config.train.batch_size * tokens_per_example)
+        flops = tokens * memory.training_flops(self.config.model, self.length)
+        rate = matmul_rate(self.network.backend.dtype) * len(self.devices.all)
+        seconds = flops / (MATMUL_SHARE * rate)
+        estimates = {
+            "parameters": f"{count_parameters(self.config.model):,}",
+            "tokens a step": f"{tokens:,}",
+            "FLOPs a step": f"{flops:.3g}",
+            "memory a device": f"about {gigabytes(self.bytes_needed)}",
+            "time a step": f"about {seconds:.3g} s",
+        }
+        if steps:
+            total = timedelta(seconds=round(steps * seconds))
+            estimates |= {"steps": f"{steps:,}", "FLOPs": f"{steps * flops:.3g}"}
+            estimates["time"] = f"about {total}"
+        return estimates
+
+
+def make_plan(config: Config, length: int) -> Plan:
+    model, train = config.model, config.train
+    devices = Devices(pmap=train.parallel == "pmap", shard=train.shard)
+    device, count = jax.local_devices()[0], len(devices.all)
+    backend = choose_backend(model, device, train.precision, train.remat)
+    is_cpu = device.platform == "cpu"
+    shared_memory = memory.host_memory() // (jax.local_device_count() if is_cpu else 1)
+    available = (device.memory_stats() or {}).get("bytes_limit", shared_memory)
+
+    fixed = memory.state_bytes(model) // (count if train.shard else 1)
+    fixed += 8 * min(backend.logits_at_once or 0, train.batch_size * length * model.vocab_size)
+    token_bytes = memory.activation_bytes(model, length, train.remat)
+    token_bytes = token_bytes * jnp.dtype(backend.dtype).itemsize // 4
+    slice_tokens = int(0.8 * (available - fixed) / token_bytes)
+    if is_cpu:
+        slice_tokens = min(slice_tokens, CPU_SLICE_TOKENS)
+    layout = Layout(count, slice_tokens, train.accumulation)
+    rows = layout.shape(train.batch_size, length).rows // count
+    needed = fixed + rows * length * token_bytes
+    if fixed > available:
+        mend = "Lower model.width or model.layers, or use train.shard on more devices"
+    elif rows > 1:
+        mend = "Raise train.accumulation or set it to null, or set train.remat"
+    else:
+        mend = "Lower model.context or data.window, or set train.remat"
+    require(
+        needed <= available,
+        f"This run needs about {gigabytes(needed)} on a device that has {gigabytes(available)}. "
+        f"{mend}.",
+    )
+    require(
+        64 * train.batch_size * length <= memory.host_memory(),
+        f"A batch of {train.batch_size:,} x {length:,} tokens cannot fit. Lower train.batch_size.",
+    )
+    if not devices.pmap:  # under jit, the loss sees the rows of all devices
+        backend = replace(backend, logits_at_once=(backend.logits_at_once or 0) * count)
+    return Plan(config, length, devices, GPT(model, backend), layout, needed)
+
+
+def matmul_rate(dtype: str = "float32") -> float:
+    """FLOP/s that one device reaches on a large matrix product."""
+    size = 2048 if jax.default_backend() == "cpu" else 8192
+    x, square = jnp.ones((size, size), dtype), jax.jit(lambda x: x @ x)
+    seconds = []
+    for _ in range(6):
+        start = time.perf_counter()
+        square(x).block_until_ready()
+        seconds.append(time.perf_counter() - start)
+    return 2 * size**3 / min(seconds)

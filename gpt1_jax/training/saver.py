@@ -1,0 +1,106 @@
+"""Train state to checkpoints in the background, and back."""
+
+import logging
+import time
+from concurrent.futures import Future, ThreadPoolExecutor
+from typing import Any
+
+import jax
+import numpy as np
+
+from gpt1_jax.errors import RunError
+from gpt1_jax.runtime import is_first_host
+from gpt1_jax.storage import charts
+from gpt1_jax.storage.checkpoints import Arrays, DamagedCheckpoint
+from gpt1_jax.storage.run_folder import Record, RunFolder, best_validation
+from gpt1_jax.storage.stored_model import write_weights
+from gpt1_jax.training.parallel import Devices, largest_on_any_host
+from gpt1_jax.training.step import TrainState
+
+log = logging.getLogger(__name__)
+
+SECONDS_BETWEEN_PLOTS = 60
+
+
+def named_leaves(state: TrainState) -> dict[str, Any]:
+    leaves = jax.tree.leaves_with_path(state)
+    return {jax.tree_util.keystr(path, simple=True, separator="."): leaf for path, leaf in leaves}
+
+
+def newest_checkpoint(folder: RunFolder) -> Arrays | None:
+    """The newest whole one. The first host finds it, and sets damaged ones aside."""
+    arrays = None
+    for step in reversed(folder.checkpoints.steps() if is_first_host() else []):
+        try:
+            arrays = folder.checkpoints.read(step)
+            break
+        except DamagedCheckpoint as error:
+            aside = folder.checkpoints.set_aside(step)
+            log.warning("%s\nSet it aside as %s; going on from the one before.", error, aside.name)
+    [step] = largest_on_any_host(int(arrays["step"]) if arrays else 0)
+    return arrays or (folder.checkpoints.read(step) if step else None)
+
+
+class Saver:
+    """One save at a time. Every host takes part, as state may be sharded, and the first writes."""
+
+    def __init__(self, folder: RunFolder, devices: Devices, records: list[Record]) -> None:
+        """`records` is the run's growing list of metrics."""
+        self.folder, self.devices, self.records = folder, devices, records
+        self.saved_records = len(records)
+        self.saved_at = self.plotted_at = time.monotonic()
+        self._thread = ThreadPoolExecutor(1)
+        self._pending: Future | None = None
+
+    def save(self, state: TrainState) -> None:
+        self.wait()
+        arrays = {name: self.devices.fetch(leaf) for name, leaf in named_leaves(state).items()}
+        if is_first_host():
+            self._pending = self._thread.submit(self._write, arrays, list(self.records))
+        self.saved_at = time.monotonic()
+
+    def wait(self) -> None:
+        pending, self._pending = self._pending, None
+        if pending:
+            pending.result()
+
+    def raise_if_failed(self) -> None:
+        if self._pending and self._pending.done():
+            self.wait()
+
+    def finish(self) -> None:
+        self.wait()
+        if is_first_host():
+            write_weights(self.folder.best_weights(), self.folder.weights_file)
+            if self.records:
+                charts.plot_loss(self.records, self.folder.path / "loss.png")
+        largest_on_any_host(0)  # no host returns before the weights are there
+
+    def _write(self, arrays: Arrays, records: list[Record]) -> None:
+        step, checkpoints = int(arrays["step"]), self.folder.checkpoints
+        if not all(np.isfinite(array).all() for array in arrays.values()):
+            raise diverged("A weight", step)
+        try:
+            self.folder.sync_records()
+            self.folder.weights_file.unlink(missing_ok=True)  # from before the run was extended
+            checkpoints.write(step, arrays)
+        except Exception as error:  # TensorStore reports a full disk as a ValueError
+            raise RunError(
+                f"Could not save step {step:,} in {self.folder.path}: {error!s:.200}\nEarlier "
+                "checkpoints are intact. Free some disk space, and the same command resumes."
+            ) from error
+        kept = set(checkpoints.steps())
+        best = best_validation([record for record in records if record["step"] in kept])
+        checkpoints.prune(best["step"] if best else None)
+        charts.add_events(records[self.saved_records :], self.folder.path / "tensorboard")
+        self.saved_records = len(records)
+        if time.monotonic() - self.plotted_at > SECONDS_BETWEEN_PLOTS:
+            charts.plot_loss(records, self.folder.path / "loss.png")
+            self.plotted_at = time.monotonic()
+
+
+def diverged(what: str, step: int) -> RunError:
+    return RunError(
+        f"{what} is not finite at step {step:,}, and no checkpoint holds that state. Try a lower "
+        "optim.lr, a longer optim.warmup, optim.clip 1 or train.precision float32."
+    )
