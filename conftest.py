@@ -1,9 +1,12 @@
 """Fixtures shared by tests/ and parity_tests/."""
 
 import os
+import random
 from pathlib import Path
 
 import pytest
+
+from gpt1_jax import runtime
 
 # Read at JAX's first operation: four CPU devices let the tests exercise pmap and sharding.
 os.environ.setdefault("JAX_NUM_CPU_DEVICES", "4")
@@ -12,6 +15,7 @@ os.environ.setdefault("JAX_NUM_CPU_DEVICES", "4")
 @pytest.fixture(scope="session", autouse=True)
 def private_cache(tmp_path_factory):
     os.environ["GPT1_CACHE"] = str(tmp_path_factory.mktemp("cache"))
+    runtime.cache_compilations()  # many tests compile the same programs
 
 
 @pytest.fixture(scope="session")
@@ -39,3 +43,25 @@ def openai_gpt():
 @pytest.fixture(scope="session")
 def distilgpt2():
     return downloaded("distilbert/distilgpt2")
+
+
+@pytest.fixture(scope="session")
+def corpus_file(tmp_path_factory):
+    """Made-up sentences with enough pattern for a tiny model to learn in a few steps."""
+    rng = random.Random(0)
+    words = ["cat dog bird fox", "sat ran slept hid", "on under near", "mat log hill"]
+    lines = [
+        "the {} {} {} a {}.".format(*(rng.choice(w.split()) for w in words)) for _ in range(400)
+    ]
+    path = tmp_path_factory.mktemp("corpus") / "sentences.txt"
+    path.write_text("\n".join(lines) + "\n")
+    return path
+
+
+@pytest.fixture(scope="session")
+def tiny(corpus_file):
+    """Settings for a run of a few seconds."""
+    model = {"model.layers": 1, "model.width": 32, "model.heads": 2, "model.context": 32}
+    train = {"train.steps": 20, "train.batch_size": 8, "train.eval_every": 10}
+    optim = {"optim.name": "adamw", "optim.lr": 0.01}
+    return model | train | optim | {"model.dropout": 0.1, "data.path": str(corpus_file)}

@@ -1,5 +1,5 @@
 import sys
 
-from gpt1_jax.cli.main import main
+from gpt1_jax.cli.main import console
 
-sys.exit(main())
+sys.exit(console())

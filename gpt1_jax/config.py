@@ -133,9 +133,9 @@ class TaskConfig:
     """The labelled table to fine-tune on."""
 
     name: str | None = None
-    """classification, entailment, similarity, multiple_choice, or a known data set (sst2, ...)."""
+    """Or --task: classification, entailment, similarity, multiple_choice, or sst2, rte, ..."""
     train: str | None = None
-    """The training table: CSV, TSV, JSON Lines or Parquet."""
+    """Or --train: the training table, in CSV, TSV, JSON Lines or Parquet."""
     val: str | None = None
     """The validation table; null holds out data.val_fraction of the training rows."""
     text: tuple[str, ...] = ()

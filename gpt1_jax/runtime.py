@@ -4,14 +4,16 @@ import ctypes
 import logging
 import os
 import platform
-import shutil
+import sys
 from pathlib import Path
 
 from gpt1_jax.config import ClusterConfig, Config
 
 log = logging.getLogger(__name__)
 
-M_TRIM_THRESHOLD, M_MMAP_MAX, M_ARENA_MAX = -1, -4, -8  # from glibc's malloc.h
+M_TRIM_THRESHOLD, M_MMAP_THRESHOLD, M_ARENA_MAX = -1, -3, -8  # from glibc's malloc.h
+LARGEST_KEPT_BLOCK = 1 << 28
+HUGE_PAGES = {"GLIBC_TUNABLES": "glibc.malloc.hugetlb=1"}
 
 
 def cache_dir() -> Path:
@@ -25,8 +27,17 @@ def keep_freed_memory() -> None:
     if platform.libc_ver()[0] == "glibc":
         mallopt = ctypes.CDLL(None).mallopt
         mallopt(M_ARENA_MAX, 1)
-        mallopt(M_MMAP_MAX, 0)
         mallopt(M_TRIM_THRESHOLD, -1)
+        # Larger blocks are still returned: keeping them fragments the heap by gigabytes.
+        if not mallopt(M_MMAP_THRESHOLD, LARGEST_KEPT_BLOCK):
+            mallopt(M_MMAP_THRESHOLD, 1 << 25)  # the most that glibc before 2.35 allows
+
+
+def restart_with_huge_pages() -> None:
+    """Makes faulting in those larger blocks cheap. glibc reads this only as a process starts."""
+    is_plain_launch = sys.orig_argv[1:] == sys.argv
+    if is_plain_launch and "GLIBC_TUNABLES" not in os.environ and platform.libc_ver()[0] == "glibc":
+        os.execve(sys.executable, [sys.executable, *sys.argv], os.environ | HUGE_PAGES)
 
 
 def cache_compilations() -> None:
@@ -51,8 +62,7 @@ def report_unused_gpu() -> None:
     import jax
 
     chose_cpu = os.environ.get("JAX_PLATFORMS") or "CUDA_VISIBLE_DEVICES" in os.environ
-    has_card = shutil.which("nvidia-smi") and any(Path("/dev").glob("nvidia[0-9]*"))
-    if has_card and not chose_cpu and jax.default_backend() == "cpu":
+    if _has_nvidia_card() and not chose_cpu and jax.default_backend() == "cpu":
         log.warning(
             "This machine has an NVIDIA card, but JAX runs on the CPU. "
             "To use the card: pip install 'jax[cuda13]' ('jax[cuda12]' for drivers before 580)."
@@ -64,6 +74,10 @@ def is_first_host() -> bool:
     import jax
 
     return jax.process_index() == 0
+
+
+def _has_nvidia_card() -> bool:
+    return any(Path("/dev").glob("nvidia[0-9]*"))
 
 
 def _join_cluster(cluster: ClusterConfig) -> None:

@@ -2,6 +2,6 @@
 
 import sys
 
-from gpt1_jax.cli.main import main
+from gpt1_jax.cli.main import console
 
-sys.exit(main(["train", *sys.argv[1:]]))
+sys.exit(console("train"))

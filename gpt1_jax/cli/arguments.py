@@ -1,5 +1,6 @@
 """Each command's flags. Nothing here loads JAX, so help and mistakes are answered at once."""
 
+import re
 from collections.abc import Sequence
 from typing import Any, Literal
 
@@ -23,10 +24,7 @@ COMMANDS = {
     "prepare": "Tokenize a corpus once, ahead of a long run.",
 }
 MODEL_HELP = "A run folder, a Hugging Face format folder, or a hub name."
-TASK_FLAGS = {
-    "task.name": "--task",
-    **{f"task.{name}": f"--{name}" for name in ("train", "val", "text", "choices", "label")},
-}
+TASK_FLAGS = {f"task.{name}": f"--{name}" for name in ("val", "text", "choices", "label")}
 
 
 def parse_config(command: str, argv: Sequence[str]) -> tuple[Config, dict[str, Any]]:
@@ -53,6 +51,8 @@ def parse_config(command: str, argv: Sequence[str]) -> tuple[Config, dict[str, A
     known = dict(parser.get_defaults().items())
     parser.set_defaults({key: v for key, v in read_settings(preset).items() if key in known})
 
+    if is_task:  # the parser would take these two for whole sections
+        argv = [re.sub(r"^--(task|train)(?==|$)", _task_flag, word) for word in argv]
     given = _parse(parser, argv, defaults=False)
     extra = {name: given.pop(name, None) for name in ("config", "dry_run", "show", "MODEL")}
     if is_task:
@@ -101,6 +101,10 @@ def _parse(parser: Parser, argv: Sequence[str], defaults: bool = True) -> dict[s
         if flag.startswith("--") and " " not in flag and flag[2:3].isalpha():
             require_known(flag[2:], known)
     return dict(parser.parse_args(list(argv), defaults=defaults).items())
+
+
+def _task_flag(match: re.Match[str]) -> str:
+    return "--task.name" if match[1] == "task" else "--task.train"
 
 
 def _without_architecture(values: dict[str, Any], given: dict[str, Any]) -> dict[str, Any]:

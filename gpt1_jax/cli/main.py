@@ -19,8 +19,14 @@ from gpt1_jax.config import Config, Sampling, require
 SAMPLE_TOKENS = 300
 
 
-def main(argv: Sequence[str] | None = None) -> int:
-    command, *rest = list(sys.argv[1:] if argv is None else argv) or ["--help"]
+def console(*command: str) -> int:
+    """The entry point of a process."""
+    runtime.restart_with_huge_pages()
+    return main([*command, *sys.argv[1:]])
+
+
+def main(argv: Sequence[str]) -> int:
+    command, *rest = argv or ["--help"]
     return run_command(lambda: _dispatch(command, rest))
 
 

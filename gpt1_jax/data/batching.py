@@ -1,5 +1,6 @@
 """Which items make a step, and how they are packed into a few fixed shapes."""
 
+import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import lru_cache
@@ -12,7 +13,7 @@ from gpt1_jax.batch import Batch
 from gpt1_jax.data.datasets import Dataset, Examples, Row, Windows
 
 SAMPLED_STEPS = 48  # that the shapes are fitted to
-SHAPE_QUANTILES = (0.5, 0.9, 1.0)  # of the rows that a step needs; each shape is a compilation
+SHAPE_QUANTILES = (0.4, 0.8, 0.97)  # of the rows that a step needs; each shape is a compilation
 ATTENTION_COST = 1 / 4000  # of one more token in a row, relative to all of a token's other work
 
 
@@ -88,13 +89,16 @@ class StepBatches:
 
     def _plan(self, items: NDArray) -> tuple[list[Row], Shape]:
         length = self.shapes[0].length
-        if isinstance(self.dataset, Examples) and self.dataset.sizes[items].max() > length:
-            length = self.dataset.length
+        if isinstance(self.dataset, Windows) or self.dataset.sizes[items].max() <= length:
+            rows = pack(self.dataset, items, length)
+            for shape in self.shapes:
+                if shape.capacity >= len(rows):
+                    return rows, shape
+        # Steps that are larger than usual, or hold an outlier, share one roomy shape.
+        length = max(length, self.dataset.length)
         rows = pack(self.dataset, items, length)
-        for shape in self.shapes:
-            if shape.length == length and shape.capacity >= len(rows):
-                return rows, shape
-        return rows, self.layout.shape(round_up(len(rows), bits=2), length)  # a rare step
+        roomy = math.ceil(1.25 * self.shapes[-1].capacity * self.shapes[-1].length / length)
+        return rows, self.layout.shape(roomy * math.ceil(len(rows) / roomy), length)
 
     def _cheapest_shapes(self, dataset: Examples) -> list[Shape]:
         """Long rows pack more densely but attend to more. Try several on the first steps."""
@@ -106,7 +110,8 @@ class StepBatches:
             needed = [max(1, len(pack(dataset, items, length))) for items in steps]
             counts = np.quantile(needed, SHAPE_QUANTILES, method="higher")
             shapes = list(dict.fromkeys(self.layout.shape(int(n), length) for n in counts))
-            rows = sum(min(s.capacity for s in shapes if s.capacity >= n) for n in needed)
+            capacities = [shape.capacity for shape in shapes]
+            rows = sum(min([c for c in capacities if c >= n] or [1.25 * n]) for n in needed)
             return rows * length * (1 + length * ATTENTION_COST), shapes
 
         longer = [n for n in (64, 96, 128, 192, 256, 320, 384, 512, 640, 768) if n > usual]

@@ -55,6 +55,12 @@ def best_validation(records: list[Record]) -> Record | None:
     return max(validated, key=lambda r: (r.get("val_score", 0), -r["val_loss"]), default=None)
 
 
+def is_out_of_patience(records: list[Record], patience: int | None) -> bool:
+    if not patience or not (best := best_validation(records)):
+        return False
+    return sum("val_loss" in r and r["step"] > best["step"] for r in records) >= patience
+
+
 @dataclass(frozen=True)
 class RunFolder:
     path: Path

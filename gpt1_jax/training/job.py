@@ -66,10 +66,11 @@ class Job:
         assert isinstance(self.train, Examples) and self.task
         for index in range(min(count, len(self.train))):
             example = self.train.examples[index]
-            label = (
-                self.task.classes[int(example.label or 0)] if self.task.classes else example.label
-            )
-            yield f"label {label}"
+            label = example.label or 0
+            if self.task.shape == "multiple_choice":
+                yield f"label: sequence {int(label) + 1} of {len(example.branches)}"
+            else:
+                yield f"label: {self.task.classes[int(label)] if self.task.classes else label}"
             for ids in example.sequences():
                 yield f"  {[self.tokenizer.pipeline.id_to_token(id_) for id_ in ids]}"
 

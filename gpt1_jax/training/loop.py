@@ -20,7 +20,7 @@ from gpt1_jax.inference.metrics import task_metrics
 from gpt1_jax.inference.scoring import perplexity
 from gpt1_jax.model.losses import Objective
 from gpt1_jax.runtime import is_first_host
-from gpt1_jax.storage.run_folder import Record, RunFolder, best_validation
+from gpt1_jax.storage.run_folder import Record, RunFolder, best_validation, is_out_of_patience
 from gpt1_jax.training.interrupts import deferred_signals
 from gpt1_jax.training.job import Job
 from gpt1_jax.training.optimizer import make_optimizer, make_schedule
@@ -175,9 +175,7 @@ class Trainer:
         return record
 
     def _is_out_of_patience(self) -> bool:
-        patience, best = self.job.config.train.patience, best_validation(self.records)
-        later = self.records[self.records.index(best) + 1 :] if best and patience else []
-        return bool(patience) and sum("val_loss" in record for record in later) >= (patience or 0)
+        return is_out_of_patience(self.records, self.job.config.train.patience)
 
     def _first_state(self) -> TrainState:
         job = self.job

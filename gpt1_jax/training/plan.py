@@ -16,7 +16,7 @@ from gpt1_jax.model.gpt import GPT
 from gpt1_jax.training.parallel import Devices
 from gpt1_jax.weights import count_parameters
 
-CPU_SLICE_TOKENS = 2048  # larger slices only fall out of the processor's cache
+CPU_SLICE_TOKENS = 3072  # on a CPU, larger slices take more memory and no less time
 MATMUL_SHARE = 0.5  # of the device's matmul rate that a whole step is taken to reach
 
 

@@ -1,0 +1,54 @@
+"""What the figures were measured on, and the limits that they are compared with."""
+
+import os
+import platform
+import time
+from collections.abc import Callable
+from importlib import metadata
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Any
+
+
+def describe_machine() -> dict[str, Any]:
+    import jax
+    import jax.numpy as jnp
+
+    from gpt1_jax.training.plan import matmul_rate
+
+    device, cpuinfo = jax.devices()[0], Path("/proc/cpuinfo")
+    is_gpu = device.platform != "cpu"
+    names = (
+        [x for x in cpuinfo.read_text().splitlines() if "model name" in x]
+        if cpuinfo.exists()
+        else []
+    )
+    cpu = names[0].partition(": ")[2] if names else platform.processor()
+    dtype = "bfloat16" if is_gpu else "float32"
+    matrix, times_vector = jnp.ones((2**17, 2**10)), jax.jit(lambda matrix: matrix @ matrix[0])
+    packages = [name for name in ("jax", "torch", "transformers", "ctranslate2") if find_spec(name)]
+    machine = {
+        "hardware": device.device_kind if is_gpu else f"{cpu}, {os.cpu_count()} cores",
+        "gpu": is_gpu,
+        "dtype": dtype,
+        "versions": {"python": platform.python_version()}
+        | {n: metadata.version(n) for n in packages},
+        "matmul_flops": {"jax": matmul_rate(dtype)},
+        "bandwidth": matrix.nbytes / _fastest(lambda: times_vector(matrix).block_until_ready()),
+    }
+    if "torch" in packages:
+        import torch
+
+        size = 8192 if is_gpu else 2048
+        x = torch.ones(size, size, dtype=getattr(torch, dtype), device="cuda" if is_gpu else "cpu")
+        machine["matmul_flops"]["torch"] = 2 * size**3 / _fastest(lambda: (x @ x)[0, 0].item())
+    return machine
+
+
+def _fastest(work: Callable[[], object]) -> float:
+    seconds = []
+    for _ in range(8):
+        start = time.perf_counter()
+        work()
+        seconds.append(time.perf_counter() - start)
+    return min(seconds)

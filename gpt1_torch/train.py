@@ -1,0 +1,114 @@
+"""Pretraining on one device, from the same weights and batches as gpt1_jax. It does not resume."""
+
+import math
+import time
+from collections.abc import Callable, Sequence
+from pathlib import Path
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from gpt1_jax import runtime
+from gpt1_jax.cli.arguments import parse_config
+from gpt1_jax.cli.display import progress, run_command, say
+from gpt1_jax.config import Config, require
+from gpt1_jax.data.datasets import Dataset
+from gpt1_jax.errors import RunError
+from gpt1_jax.storage.charts import plot_loss
+from gpt1_jax.storage.run_folder import Record, best_validation, is_out_of_patience
+from gpt1_jax.storage.stored_model import write_weights
+from gpt1_jax.training.job import pretraining_job
+from gpt1_torch.gpt import GPT
+from gpt1_torch.losses import IGNORED, lm_loss
+from gpt1_torch.optimizer import Optimizer, schedule
+from gpt1_torch.weights import from_weights, to_weights
+
+
+def padded_batch(dataset: Dataset, items: NDArray, device: object) -> tuple[Tensor, Tensor]:
+    """Ids and targets, a row for each item."""
+    batch = dataset.fill([[item] for item in items], dataset.length)
+    targets = np.where(batch.weight > 0, batch.target, IGNORED)
+    return tuple(torch.tensor(x).long().to(device) for x in (batch.ids, targets))  # type: ignore
+
+
+def train_step(
+    network: GPT,
+    optimizer: Optimizer,
+    ids: Tensor,
+    targets: Tensor,
+    slices: int = 1,
+    bfloat16: bool = False,
+    loss_of: Callable = lm_loss,
+) -> tuple[Tensor, Tensor]:
+    """The mean loss, and the gradient's norm."""
+    count, losses = (targets != IGNORED).sum(), []
+    for part in zip(ids.chunk(slices), targets.chunk(slices)):
+        with torch.autocast(ids.device.type, torch.bfloat16, enabled=bfloat16):
+            loss = loss_of(network, *part, "sum") / count
+        loss.backward()
+        losses.append(loss.detach())
+    return torch.stack(losses).sum(), optimizer.step()
+
+
+@torch.no_grad()
+def validation_loss(network: GPT, dataset: Dataset, rows: int, device: str) -> float:
+    total, count, items = 0.0, 0, dataset.items()
+    for start in range(0, len(items), rows):
+        ids, targets = padded_batch(dataset, items[start : start + rows], device)
+        total += lm_loss(network.eval(), ids, targets, "sum").item()
+        count += int((targets != IGNORED).sum())
+    return total / count
+
+
+def train(config: Config, on_step: Callable[[Record, int], None] | None = None) -> Path:
+    job = pretraining_job(config)
+    folder, order, settings = job.folder("torch"), job.order(), job.config.train
+    require(not folder.has_weights(), f"{folder.path} already holds a run. Choose another --out.")
+    device = "cuda" if torch.cuda.is_available() else "cpu"
+    has_bfloat16 = device == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False)
+    bfloat16 = has_bfloat16 if settings.precision == "auto" else settings.precision == "bfloat16"
+    slices = settings.accumulation or 1
+    torch.manual_seed(settings.seed)
+    network = from_weights(job.config.model, job.take_initial_weights()).to(device)
+    optimizer = Optimizer(network, config.optim, job.steps)
+
+    records: list[Record] = []
+    with folder.claim(job.settings("torch"), job.tokenizer):
+        folder.keep_records(records)
+        for step in range(1, job.steps + 1):
+            started = time.perf_counter()
+            ids, targets = padded_batch(job.train, order(step - 1), device)
+            loss, norm = train_step(network.train(), optimizer, ids, targets, slices, bfloat16)
+            record = {"step": step, "loss": loss.item(), "grad_norm": norm.item()}
+            if not math.isfinite(record["loss"] + record["grad_norm"]):
+                raise RunError(f"The loss is not finite at step {step}. Try a lower optim.lr.")
+            record["lr"] = config.optim.lr * schedule(config.optim, job.steps, step - 1)
+            record["tokens_per_s"] = int((targets >= 0).sum()) / (time.perf_counter() - started)
+            pauses = step % job.eval_every == 0 or step == job.steps
+            if pauses and job.val:
+                record["val_loss"] = validation_loss(network, job.val, len(ids) // slices, device)
+            records.append(record)
+            folder.add_records([record])
+            if pauses and best_validation(records) in (record, None):
+                write_weights(to_weights(network), folder.weights_file)
+            if on_step:
+                on_step(record, job.steps)
+            if pauses and is_out_of_patience(records, settings.patience):
+                break
+        plot_loss(records, folder.path / "loss.png")
+    return folder.path
+
+
+def main(argv: Sequence[str]) -> int:
+    def command() -> None:
+        config, flags = parse_config("train", argv)
+        require(not flags["dry_run"], "Only gpt1 train has --dry_run.")
+        runtime.keep_freed_memory()
+        with progress() as on_step:
+            folder = train(config, on_step)
+        print(folder)
+        say(f"Next: gpt1 generate {folder}")
+
+    return run_command(command)

@@ -1,0 +1,37 @@
+"""Cached, batched decoding against the reference's token-by-token recomputation."""
+
+import string
+from dataclasses import replace
+
+import pytest
+
+import gpt1_torch
+from gpt1_jax import GPT, Model, Tokenizer
+from parity_tests.shared import SMALL, both
+
+PROMPTS = ["a", "the quick brown fox", "", "twenty four letters long"]
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"temperature": 0},
+        {"temperature": 1e-20},
+        {"temperature": 1.5},
+        {"temperature": 2, "top_k": 5},
+        {"temperature": 2, "top_p": 0.7},
+        {"temperature": 2, "min_p": 0.2},
+        {"temperature": 3, "top_k": 12, "top_p": 0.8, "min_p": 0.05, "repetition_penalty": 1.4},
+        {"temperature": 0, "repetition_penalty": 2},
+        {"temperature": 2, "stop": ["e", "zq"]},
+    ],
+    ids=str,
+)
+def test_the_same_text_past_the_context(options):
+    tokenizer = Tokenizer.of_characters([string.ascii_letters[:48], " \n"])
+    config = replace(SMALL, tied_head=False)
+    params, reference = both(config)
+    options = options | {"max_new_tokens": 60, "seed": 3}
+    expected = [gpt1_torch.generate(reference, tokenizer, prompt, **options) for prompt in PROMPTS]
+    assert Model(GPT(config), params, tokenizer).generate(PROMPTS, **options) == expected
+    assert "stop" in options or max(map(len, expected)) > config.context, "no row overflowed"

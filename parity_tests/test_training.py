@@ -1,0 +1,76 @@
+import json
+from functools import partial
+
+import jax
+import numpy as np
+import pytest
+
+import gpt1_jax
+import gpt1_torch
+from gpt1_jax.config import OptimConfig, dotted
+from gpt1_jax.data.batching import Layout, Order, StepBatches
+from gpt1_jax.data.corpus import Split
+from gpt1_jax.data.datasets import text_dataset
+from gpt1_jax.model.backend import Backend
+from gpt1_jax.model.gpt import GPT
+from gpt1_jax.model.losses import Objective
+from gpt1_jax.training.optimizer import make_optimizer
+from gpt1_jax.training.step import init_state, train_step
+from gpt1_torch import train as reference_training
+from gpt1_torch.optimizer import Optimizer
+from parity_tests.shared import DEVICE, SMALL, assert_close, both, tensor
+
+STEPS = 100
+
+
+@pytest.mark.parametrize(
+    "name, schedule, lines",
+    [("adamw", "cosine", False), ("adamw", "linear", True), ("muon", "linear", False)],
+)
+def test_float64_trajectory(name, schedule, lines):
+    """With warm-up, decay, clipping and accumulation; lines are packed here, padded there."""
+    rng = np.random.default_rng(0)
+    ends = np.cumsum(rng.integers(2, 20, 80))
+    tokens = rng.zipf(1.5, ends[-1]) % SMALL.vocab_size
+    dataset = text_dataset(Split(tokens, ends if lines else None), SMALL.context, wrap=True)
+    order = Order(dataset, 7, seed=0)
+    batches = StepBatches(dataset, order, Layout(slices=3))
+    config = OptimConfig(
+        name, 3e-3, 5e-3, schedule=schedule, weight_decay=0.1, clip=0.7, final_lr_fraction=0.1
+    )
+    with jax.enable_x64():
+        params, reference = both(SMALL, "float64")
+        optimizer = make_optimizer(config, STEPS)
+        objective = Objective(GPT(SMALL, Backend("float64")))
+        step = jax.jit(partial(train_step, objective=objective, optimizer=optimizer))
+        state, theirs = init_state(params, optimizer), Optimizer(reference, config, STEPS)
+        norms = []
+        for index in range(STEPS):
+            state, metrics = step(state, batches(index))
+            batch = reference_training.padded_batch(dataset, order(index), DEVICE)
+            loss, norm = reference_training.train_step(reference, theirs, *batch, slices=2)
+            assert_close(metrics.loss, loss, 1e-7, f"loss {index}")
+            assert_close(metrics.grad_norm, norm, 1e-7, f"norm {index}")
+            norms.append(float(norm))
+        assert min(norms) < config.clip < max(norms)
+        assert_close(state.params, gpt1_torch.to_weights(reference), 1e-7)
+
+
+def test_both_commands_train_alike_and_open_each_others_runs(tiny, tmp_path):
+    settings = tiny | {"model.dropout": 0.0, "train.precision": "float32"}
+    ours = gpt1_jax.train(settings | {"out": tmp_path / "jax"})
+    flags = [f"--{key}={value}" for key, value in settings.items()]
+    assert reference_training.main([*flags, f"--out={tmp_path / 'torch'}"]) == 0
+    assert reference_training.main([*flags, f"--out={tmp_path / 'torch'}"]) == 2
+
+    runs = [(tmp_path / name / "metrics.jsonl").read_text() for name in ("jax", "torch")]
+    for a, b in zip(*(map(json.loads, run.splitlines()) for run in runs), strict=True):
+        for key in b.keys() - {"tokens_per_s"}:
+            assert a[key] == pytest.approx(b[key], rel=1e-3), key
+
+    ids = np.array([ours.tokenizer.encode("the cat sat")])
+    for name in "jax", "torch":
+        model, (reference, _) = gpt1_jax.load(tmp_path / name), gpt1_torch.load(tmp_path / name)
+        weights = gpt1_torch.to_weights(reference)
+        assert all((leaf == weights[key]).all() for key, leaf in dotted(model.params).items())
+        assert_close(model.logits(ids), reference.to(DEVICE).logits(reference(tensor(ids))), 2e-5)

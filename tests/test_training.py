@@ -1,0 +1,134 @@
+import json
+import shutil
+from pathlib import Path
+
+import numpy as np
+import pytest
+from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+
+import gpt1_jax
+from gpt1_jax import RunError, UserError, load_config
+from gpt1_jax.storage.run_folder import RunFolder
+from gpt1_jax.storage.stored_model import read_weights
+from gpt1_jax.training.job import pretraining_job
+
+STORED = Path(__file__).parent / "stored"
+
+
+def test_the_run_folder(trained, tiny):
+    folder = Path(trained.name)
+    records = RunFolder(folder).records()
+    assert [record["step"] for record in records] == list(range(1, 21))
+    assert records[-1].keys() >= {"loss", "val_loss", "lr", "grad_norm", "tokens_per_s"}
+    assert records[-1]["val_loss"] < records[9]["val_loss"] < records[0]["loss"] - 0.3
+    assert max(record["lr"] for record in records) == pytest.approx(0.01)
+    assert (folder / "loss.png").read_bytes().startswith(b"\x89PNG")
+    events = EventAccumulator(str(folder / "tensorboard")).Reload().Scalars("val_loss")
+    assert [event.value for event in events] == pytest.approx(
+        [r["val_loss"] for r in records[9::10]]
+    )
+    assert load_config(folder / "config.yaml").optim == load_config(None, tiny).optim
+
+
+def test_names_follow_content_and_settings_but_not_length(tiny, tmp_path):
+    def name(**changes):
+        return pretraining_job(load_config(None, tiny | changes)).folder("jax").path
+
+    edited = tmp_path / "sentences.txt"
+    edited.write_text(Path(tiny["data.path"]).read_text() + "the")
+    assert name() == name(**{"train.steps": 99, "train.eval_every": 1, "train.parallel": "pmap"})
+    assert len({name(), name(**{"optim.lr": 0.5}), name(**{"data.path": edited})}) == 3
+
+
+def test_extending_on_another_layout(gpt1, tiny, run_copy):
+    before = RunFolder(run_copy).records()
+    for steps, layout in (24, {"train.shard": "true"}), (28, {"train.parallel": "pmap"}):
+        status, _, log = gpt1("train", **tiny | layout | {"train.steps": steps}, out=run_copy)
+        assert status == 0 and f"The schedule spans all {steps} steps" in log
+    after = RunFolder(run_copy).records()
+    assert after[:20] == before and after[-1]["val_loss"] < before[-1]["val_loss"]
+
+
+def test_early_stopping_keeps_the_best(tiny, tmp_path):
+    (tmp_path / "val.txt").write_text("zq" * 50)  # which training only makes less likely
+    changes = {"data.val_path": tmp_path / "val.txt", "train.eval_every": 2, "train.patience": 3}
+    model = gpt1_jax.train(tiny | changes | {"out": tmp_path / "run"})
+    folder = RunFolder(tmp_path / "run")
+    assert len(folder.records()) == 8 and folder.checkpoints.steps() == [2, 6, 8]
+    best = folder.records()[1]["val_loss"]
+    assert model.evaluate(tmp_path / "val.txt")["loss"] == pytest.approx(best, rel=1e-5)
+    folder.weights_file.unlink()  # as while it trains
+    assert (gpt1_jax.load(folder.path).logits([[3]]) == model.logits([[3]])).all()
+
+
+def test_a_model_of_lines_stops_by_itself(tiny, tmp_path):
+    lines = ["春眠不觉晓，", "处处闻啼鸟。", "夜来风雨声，"]
+    (tmp_path / "poems.txt").write_text("\n".join(lines * 20))
+    changes = {"data.path": tmp_path / "poems.txt", "data.format": "lines", "train.steps": 60}
+    model = gpt1_jax.train(tiny | changes | {"out": tmp_path / "run", "train.eval_every": 60})
+    assert model.generate(["春", "处处"], temperature=0) == ["眠不觉晓，", "闻啼鸟。"]
+
+
+def test_continuing_from_a_model(trained, corpus_file, tmp_path):
+    settings = {"init": trained.name, "data.path": corpus_file, "train.steps": 2}
+    assert gpt1_jax.train(settings | {"out": tmp_path}).config.width == 32
+    first_loss = RunFolder(tmp_path).records()[0]["loss"]
+    assert first_loss == pytest.approx(RunFolder(Path(trained.name)).records()[-1]["loss"], abs=0.2)
+
+
+@pytest.mark.parametrize(
+    "change, shown",
+    [
+        ({"model.width": 64}, "model.width: 32 there, 64 now"),
+        ({"data.tokenizer": "bpe"}, "fingerprints.tokenizer"),
+        ({"data.path": "pydoc"}, "fingerprints.corpus"),
+    ],
+)
+def test_another_run_is_refused(tiny, run_copy, change, shown):
+    before = {path: path.read_bytes() for path in run_copy.rglob("*") if path.is_file()}
+    with pytest.raises(UserError, match=shown):
+        gpt1_jax.train(tiny | change | {"out": run_copy})
+    assert before == {path: path.read_bytes() for path in run_copy.rglob("*") if path.is_file()}
+
+
+def test_someones_files_are_left_alone(tiny, tmp_path):
+    (tmp_path / "config.yaml").write_text("model: {layers: 2}")
+    with pytest.raises(UserError, match="other files"):
+        gpt1_jax.train(tiny | {"out": tmp_path})
+    assert [path.name for path in tmp_path.iterdir()] == ["config.yaml"]
+
+
+@pytest.mark.parametrize("damage", ["cut", "flipped"])
+def test_a_damaged_checkpoint_is_set_aside(gpt1, tiny, run_copy, damage):
+    weights = read_weights(run_copy / "model.safetensors")
+    files = [path for path in (run_copy / "checkpoints" / "20").rglob("*") if path.is_file()]
+    for file in (file for file in files if file.stat().st_size > 20_000):
+        content = np.fromfile(file, np.uint8)
+        content[::500] ^= 1
+        content[: None if damage == "flipped" else 100].tofile(file)
+    status, _, log = gpt1("train", **tiny, out=run_copy)
+    assert status == 0 and "damaged" in log and "Resuming from step 10" in log
+    assert (run_copy / "checkpoints" / "20.damaged").is_dir()
+    np.testing.assert_equal(read_weights(run_copy / "model.safetensors"), weights)
+
+
+def test_a_diverged_state_reaches_no_checkpoint(tiny, tmp_path):
+    changes = {"optim.lr": 1e9, "optim.weight_decay": 1e3, "train.checkpoint_every": 1}
+    with pytest.raises(RunError, match="not finite.*lower optim.lr"):
+        gpt1_jax.train(tiny | changes | {"out": tmp_path})
+    checkpoints = RunFolder(tmp_path).checkpoints
+    arrays = [array for step in checkpoints.steps() for array in checkpoints.read(step).values()]
+    assert arrays and all(np.isfinite(array).all() for array in arrays)
+
+
+def test_what_format_1_stored_still_opens_and_resumes(tmp_path):
+    """tests/stored was written once, by the first release. Never regenerate it."""
+    stored = shutil.copytree(STORED / "format-1", tmp_path / "stored")
+    expected = json.loads((stored / "expected.json").read_text())
+    for name in "run", "finetuned":
+        model = gpt1_jax.load(stored / name)
+        np.testing.assert_allclose(model.logits([[2, 3, 4]])[0, -1], expected[name], atol=1e-5)
+    changes = {"data.path": stored / "corpus", "out": stored / "run", "train.steps": 4}
+    gpt1_jax.train(load_config(stored / "run" / "config.yaml", changes))
+    losses = [record["loss"] for record in RunFolder(stored / "run").records()]
+    assert losses == pytest.approx(expected["losses"], rel=1e-4)
