@@ -70,7 +70,7 @@ def _jobs(
 ) -> dict[str, Callable[[], list[Result]]]:
     is_full = (flags.full or flags.only) and not own
     cases: list[Case] = []
-    whole_runs = {}
+    whole_runs: dict[str, Callable[[], list[Result]]] = {}
     if own:
         # The corpus is not read, so a trained tokenizer's size is taken from the config.
         vocab_size = {"char": 65, "bpe": own.data.vocab_size}.get(own.data.tokenizer)
@@ -90,7 +90,7 @@ def _jobs(
             whole_runs["prepare"] = partial(commands.corpus_scaling, text, scratch)
         else:
             say("With no --data, fine-tuning, time to a loss and preparing are left out.")
-    return {case.name: partial(measure, case) for case in cases} | whole_runs
+    return {**{case.name: partial(measure, case) for case in cases}, **whole_runs}
 
 
 def _sized(name: str, gpu: bool) -> Config:

@@ -74,7 +74,7 @@ def with_jax(work: Work) -> Ready:
     pure_step = partial(train_step, objective=Objective(plan.network), optimizer=optimizer)
     step, batches = plan.devices.compile(pure_step, state), StepBatches(windows, order, plan.layout)
 
-    def run(_: int) -> float:
+    def run(round_index: int) -> float:
         nonlocal state
         for index in range(work.steps):
             state, _ = step(state, batches(index))
@@ -102,7 +102,7 @@ def with_torch(work: Work, compile_mode: str | None) -> Ready:
     precision = config.train.precision
     bfloat16 = work.gpu if precision == "auto" else precision == "bfloat16"
 
-    def run(_: int) -> float:
+    def run(round_index: int) -> float:
         for index in range(work.steps):
             batch = padded_batch(windows, order(index), device)
             _, norm = train_step(network, optimizer, *batch, slices, bfloat16, loss_of)

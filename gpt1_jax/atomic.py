@@ -17,7 +17,7 @@ def replacing(path: Path) -> Iterator[Path]:
     partial, lock = (path.with_name(f".{path.name}.{end}") for end in ("partial", "lock"))
     with FileLock(lock):
         try:
-            _remove(partial)  # what a killed process left
+            remove(partial)  # what a killed process left
             yield partial
             for file in partial.rglob("*") if partial.is_dir() else [partial]:
                 if file.is_file():
@@ -25,7 +25,7 @@ def replacing(path: Path) -> Iterator[Path]:
                         os.fsync(written.fileno())
             partial.replace(path)
         finally:
-            _remove(partial)
+            remove(partial)
             lock.unlink(missing_ok=True)
 
 
@@ -33,7 +33,7 @@ def is_vacant(folder: Path) -> bool:
     return not folder.exists() or (folder.is_dir() and not any(folder.iterdir()))
 
 
-def _remove(path: Path) -> None:
+def remove(path: Path) -> None:
     if path.is_dir():
         shutil.rmtree(path)
     path.unlink(missing_ok=True)

@@ -3,9 +3,7 @@
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from numpy.typing import NDArray
-
-Rows = NDArray | Any  # NumPy on the host, JAX inside a step; the first axis is always the row
+Rows = Any  # NumPy on the host, JAX inside a step; the first axis is always the row
 
 
 class Labels(NamedTuple):

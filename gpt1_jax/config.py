@@ -11,8 +11,8 @@ from gpt1_jax.errors import UserError
 TaskShape = Literal["classification", "entailment", "similarity", "multiple_choice"]
 Metric = Literal["accuracy", "f1", "matthews", "pearson", "spearman"]
 
-# (a, b, c) of each Newton-Schulz step in Muon, which maps a singular value s to as + bs³ + cs⁵.
-MUON_COEFFICIENTS = ((3.4445, -4.7750, 2.0315),) * 5
+# A Newton-Schulz step in Muon maps each singular value s to as + bs³ + cs⁵.
+MUON_COEFFICIENTS = 3.4445, -4.7750, 2.0315
 
 
 def require(condition: object, message: str) -> None:
@@ -156,8 +156,7 @@ class TaskConfig:
     def __post_init__(self) -> None:
         check_range(self, "task.", "lm_weight", 0)
         check_range(self, "task.", "head_dropout", 0, 1)
-        for name in "text", "choices":
-            object.__setattr__(self, name, as_tuple(getattr(self, name)))
+        _freeze_strings(self, "text", "choices")
 
 
 @dataclass(frozen=True)
@@ -172,6 +171,9 @@ class Task:
     metric: Metric
     # How a multiple-choice table names its answers: "0" (0, 1, ...), "1", "A" or "text".
     answers: str = "0"
+
+    def __post_init__(self) -> None:
+        _freeze_strings(self, "text", "choices", "classes")
 
     @property
     def is_regression(self) -> bool:
@@ -241,6 +243,8 @@ class OptimConfig:
     """Muon's peak learning rate."""
     muon_momentum: float = 0.9
     """Muon's Nesterov momentum."""
+    muon_steps: int = 5
+    """Newton-Schulz steps that orthogonalize each of Muon's updates."""
     schedule: Literal["cosine", "linear"] = "cosine"
     """How the rate falls after warm-up."""
     warmup: float = 2000
@@ -261,6 +265,7 @@ class OptimConfig:
     def __post_init__(self) -> None:
         check_range(self, "optim.", "lr muon_lr eps", 1e-30)
         check_range(self, "optim.", "warmup weight_decay clip final_lr_fraction", 0)
+        check_range(self, "optim.", "muon_steps", 1, 21)
         check_range(self, "optim.", "beta1 beta2 muon_momentum", 0, 1)
         require(self.final_lr_fraction <= 1, "optim.final_lr_fraction cannot exceed 1.")
 
@@ -345,7 +350,7 @@ class Sampling:
             self.num_beams == 1 or self.num_samples <= self.num_beams,
             "Beam search returns at most num_beams continuations. Lower num_samples.",
         )
-        object.__setattr__(self, "stop", as_tuple(self.stop))
+        _freeze_strings(self, "stop")
         require(all(self.stop), "A stop string cannot be empty.")
 
 
@@ -370,17 +375,22 @@ class TableOptions:
 
     def __post_init__(self) -> None:
         DataConfig(encoding=self.encoding)
-        for name in "text", "choices", "label_words":
-            object.__setattr__(self, name, as_tuple(getattr(self, name)))
+        _freeze_strings(self, "text", "choices", "label_words")
 
 
 def as_tuple(strings: str | Iterable[str]) -> tuple[str, ...]:
     return (strings,) if isinstance(strings, str) else tuple(strings)
 
 
+def _freeze_strings(section: object, *names: str) -> None:
+    """Callers give a list or one string where a hashable tuple is kept."""
+    for name in names:
+        object.__setattr__(section, name, as_tuple(getattr(section, name)))
+
+
 def dotted(tree: dict[str, Any], prefix: str = "") -> dict[str, Any]:
     """{"a": {"b": 1}} as {"a.b": 1}."""
-    flat = {}
+    flat: dict[str, Any] = {}
     for key, value in tree.items():
         name = f"{prefix}{key}"
         flat |= dotted(value, f"{name}.") if isinstance(value, dict) else {name: value}

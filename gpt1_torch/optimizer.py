@@ -21,11 +21,12 @@ def schedule(config: OptimConfig, steps: int, step: int) -> float:
     return config.final_lr_fraction + (1 - config.final_lr_fraction) * left
 
 
-def orthogonalize(matrix: Tensor) -> Tensor:
+def orthogonalize(matrix: Tensor, steps: int) -> Tensor:
     rows, columns = matrix.shape
     x = matrix.T if rows > columns else matrix
     x = x / (x.norm() + 1e-7)
-    for a, b, c in MUON_COEFFICIENTS:
+    a, b, c = MUON_COEFFICIENTS
+    for _ in range(steps):
         gram = x @ x.T
         x = a * x + (b * gram + c * gram @ gram) @ x
     return (x.T if rows > columns else x) * max(1, rows / columns) ** 0.5
@@ -41,7 +42,7 @@ class Optimizer:
             if config.name == "muon" and is_block_matrix(name, parameter.shape)
         }
         rest = [parameter for parameter in self.parameters if parameter not in self.momenta]
-        groups = [
+        groups: list[dict] = [
             {"params": [p for p in rest if is_decayed(p.shape)]},
             {"params": [p for p in rest if not is_decayed(p.shape)], "weight_decay": 0.0},
         ]
@@ -64,8 +65,11 @@ class Optimizer:
             group["lr"] = config.lr * share
         self.adamw.step()
         for parameter, momentum in self.momenta.items():
-            momentum.mul_(config.muon_momentum).add_(parameter.grad)  # type: ignore[arg-type]
-            update = orthogonalize(config.muon_momentum * momentum + parameter.grad)
+            assert parameter.grad is not None
+            momentum.mul_(config.muon_momentum).add_(parameter.grad)
+            update = orthogonalize(
+                config.muon_momentum * momentum + parameter.grad, config.muon_steps
+            )
             parameter.sub_(config.muon_lr * share * (update + config.weight_decay * parameter))
         for parameter in self.parameters:
             parameter.grad = None

@@ -94,7 +94,7 @@ def test_kills_signals_and_a_full_disk_change_nothing(start, command, tmp_path):
         elif kill % 3 == 1:  # in the middle of a save
             process = running()
             time.sleep(0.02)
-            wait_until(lambda: any((out / "checkpoints").glob("*orbax*tmp*")), process)
+            wait_until(lambda: any((out / "checkpoints").glob(".*.partial*")), process)
         else:
             process = running()
             time.sleep(rng.uniform(0, 0.1))

@@ -1,5 +1,4 @@
 from dataclasses import replace
-from functools import partial
 from types import SimpleNamespace
 
 import chex
@@ -78,8 +77,13 @@ def test_a_step_is_traced_once_and_decays_only_matrices():
     for name, weight in dotted(params).items():
         np.testing.assert_allclose(dotted(updates)[name], -0.05 * weight * (weight.ndim == 2), 1e-5)
 
-    step = partial(gpt1_jax.train_step, objective=Objective(GPT(CONFIG)), optimizer=optimizer)
-    step, state = jax.jit(chex.assert_max_traces(step, 1)), gpt1_jax.init_state(params, optimizer)
+    @jax.jit
+    @chex.assert_max_traces(1)
+    def step(state, slices):
+        objective = Objective(GPT(CONFIG))
+        return gpt1_jax.train_step(state, slices, objective=objective, optimizer=optimizer)
+
+    state = gpt1_jax.init_state(params, optimizer)
     for _ in range(3):
         state, _ = step(state, BATCH.map(lambda rows: rows[None]))
     assert state.step == 3

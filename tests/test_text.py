@@ -91,3 +91,14 @@ def test_real_texts_saved_in_other_encodings(read, data_dir, encoding):
     for path in paths:
         text = path.read_text("utf-8-sig")
         assert read(text.encode(encoding)) == text
+
+
+@pytest.mark.parametrize("word", ["天", "郡斋", "箫鼓", "萧疏洞草色"])
+def test_a_few_chinese_words_are_never_read_as_accents(tmp_path, word):
+    text = f"id,text,label\n0,It is a truth universally acknowledged{word},pos\n"
+    (tmp_path / "t.csv").write_bytes(text.encode("gb18030"))
+    try:
+        with open_text(tmp_path / "t.csv") as file:
+            assert file.read() == text
+    except UserError as error:
+        assert "--data.encoding" in str(error)

@@ -14,6 +14,7 @@ from gpt1_jax.data.datasets import Dataset, Examples, Row, Windows
 
 SAMPLED_STEPS = 48  # that the shapes are fitted to
 SHAPE_QUANTILES = (0.4, 0.8, 0.97)  # of the rows that a step needs; each shape is a compilation
+ROOMY = 1.25  # the size of the shape for all other steps, relative to the largest of those
 ATTENTION_COST = 1 / 4000  # of one more token in a row, relative to all of a token's other work
 
 
@@ -97,7 +98,7 @@ class StepBatches:
         # Steps that are larger than usual, or hold an outlier, share one roomy shape.
         length = max(length, self.dataset.length)
         rows = pack(self.dataset, items, length)
-        roomy = math.ceil(1.25 * self.shapes[-1].capacity * self.shapes[-1].length / length)
+        roomy = math.ceil(ROOMY * self.shapes[-1].capacity * self.shapes[-1].length / length)
         return rows, self.layout.shape(roomy * math.ceil(len(rows) / roomy), length)
 
     def _cheapest_shapes(self, dataset: Examples) -> list[Shape]:
@@ -111,7 +112,9 @@ class StepBatches:
             counts = np.quantile(needed, SHAPE_QUANTILES, method="higher")
             shapes = list(dict.fromkeys(self.layout.shape(int(n), length) for n in counts))
             capacities = [shape.capacity for shape in shapes]
-            rows = sum(min([c for c in capacities if c >= n] or [1.25 * n]) for n in needed)
+            rows = sum(
+                min([c for c in capacities if c >= n] or [math.ceil(ROOMY * n)]) for n in needed
+            )
             return rows * length * (1 + length * ATTENTION_COST), shapes
 
         longer = [n for n in (64, 96, 128, 192, 256, 320, 384, 512, 640, 768) if n > usual]

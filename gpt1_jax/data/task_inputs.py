@@ -37,7 +37,8 @@ def task_examples(
             shared = _join(start, text, delimiter)
             branches = [_join(choice, extract) for choice in choices]
         else:
-            kept = [part[:n] for part, n in zip(parts, _share(*map(len, parts), context - 3))]
+            lengths = _share(len(parts[0]), len(parts[1]), context - 3)
+            kept = [part[:length] for part, length in zip(parts, lengths)]
             orders = [kept, kept[::-1]] if shape == "similarity" else [kept]
             shared, branches = _join(start), [_join(a, delimiter, b, extract) for a, b in orders]
         cut_rows += sum(map(len, kept)) < sum(map(len, parts))

@@ -4,6 +4,7 @@ import codecs
 import gzip
 import io
 import logging
+import re
 import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -12,6 +13,7 @@ from typing import TextIO
 
 import charset_normalizer
 
+from gpt1_jax.config import require
 from gpt1_jax.errors import UserError
 
 log = logging.getLogger(__name__)
@@ -58,6 +60,10 @@ def _encoding_of(sample: bytes, path: Path) -> str:
             f"{path} is binary, or text in none of UTF-8, UTF-16 with a BOM, Windows-1252 and "
             "GB18030. If it is text, name its encoding with --data.encoding."
         )
+    require(  # the library takes a few Chinese words among ASCII for accented letters
+        guess.encoding != "cp1252" or not _pairs_up(sample),
+        f"{path} may be Windows-1252 or GB18030. Give --data.encoding cp1252 or gb18030.",
+    )
     log.warning("Reading %s as %s. If that is wrong, set --data.encoding.", path, guess.encoding)
     return guess.encoding
 
@@ -70,6 +76,12 @@ def _is_utf8(sample: bytes) -> bool:
     bad_bytes = len(sample) - len(text.encode())
     non_ascii = len(text) - len(text.encode("ascii", "ignore"))
     return 4 * bad_bytes <= non_ascii and 100 * sample.count(0) <= len(sample)
+
+
+def _pairs_up(sample: bytes) -> bool:
+    """Common Chinese characters are two high bytes each; accents and quotes stand alone."""
+    paired = sum(map(len, re.findall(rb"[\xa1-\xf7][\xa1-\xfe]", sample)))
+    return 3 * paired > 2 * len(re.findall(rb"[\x80-\xff]", sample))
 
 
 def _whole_characters(sample: bytes, encoding: str) -> bytes:

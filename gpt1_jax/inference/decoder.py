@@ -27,6 +27,8 @@ class Cursor(NamedTuple):
 
 
 class Decoder:
+    cache: Cache
+
     def __init__(
         self,
         network: GPT,
@@ -131,7 +133,7 @@ def _sample(
     uniforms: Float[Array, "steps B"],
     count: int,
     end_id: int,
-) -> tuple[Cache, Int[Array, "steps B"], Array]:
+) -> tuple[Cache, Int[Array, "steps B"], int]:
     def unfinished(carry: tuple) -> Array:
         _, _, tokens, step = carry
         return (step < count) & ~(tokens == end_id).any(axis=0).all()

@@ -6,6 +6,7 @@ needs no second pass through the head, as rematerialising the chunks would.
 
 from collections.abc import Callable
 from functools import partial
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -44,7 +45,7 @@ def _loss_and_gradients(
 ) -> tuple[Array, tuple[Array, Array]]:
     narrow_head = head.astype(hidden.dtype)
 
-    def add_chunk(head_gradient: Array, chunk: list[Array]) -> tuple[Array, tuple[Array, Array]]:
+    def add_chunk(head_gradient: Array, chunk: list[Array]) -> tuple[Array, Any]:
         x, target, weight = (part.reshape(-1, *part.shape[2:]) for part in chunk)
         logits = at_least_float32(x @ narrow_head.T)
         normaliser = jax.nn.logsumexp(logits, axis=-1, keepdims=True)

@@ -110,12 +110,14 @@ class GPT(nn.Module):
 
         x = self.token_embedding(ids) + self.position_embedding(positions)
         x = dropout(x, config.dropout_rate("embedding"), embedding_seed).astype(self.backend.dtype)
-        updated = []
+        updated: list = []
         for i, block in enumerate(self.blocks):
             x, key_values = block(x, visible, cache[i] if cache else None, block_seeds[i])
             updated.append(key_values)
         if config.norm == "pre":
             x = self.final_norm(x)
+        if self.is_initializing():  # or Flax would never meet an untied head
+            self.logits(x)
         return x, tuple(updated) if cache else None
 
     def logits(self, hidden: Float[Array, "... D"]) -> Float[Array, "... V"]:

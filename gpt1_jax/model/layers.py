@@ -30,7 +30,7 @@ class Embedding(nn.Module):
         self.weight = self.param("weight", nn.initializers.normal(self.init_std), shape)
 
     def __call__(self, ids: Int[ArrayLike, "..."]) -> Float[Array, "... D"]:
-        scale = self.get_variable("params", "scale")  # only int8 weights have one
+        scale: Array | None = self.get_variable("params", "scale")  # only int8 weights have one
         rows = jnp.asarray(self.weight)[ids]
         return rows if scale is None else rows * scale[ids][..., None]
 

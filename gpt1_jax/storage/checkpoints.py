@@ -1,6 +1,6 @@
 """Orbax checkpoints of whole NumPy arrays, so that any device layout can resume from any other."""
 
-import shutil
+import json
 import zlib
 from dataclasses import dataclass
 from pathlib import Path
@@ -9,8 +9,11 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from gpt1_jax.atomic import remove, replacing
 from gpt1_jax.errors import UserError
 from gpt1_jax.weights import Weights
+
+MANIFEST = "manifest.json"
 
 Arrays = dict[str, NDArray]  # a train state, by dotted path
 
@@ -27,28 +30,29 @@ class Checkpoints:
         return sorted(int(path.name) for path in self.folder.glob("*") if path.name.isdigit())
 
     def write(self, step: int, arrays: Arrays) -> None:
-        """Orbax writes under a temporary name, and renames the folder when it is whole."""
-        checksums = {name: checksum(array) for name, array in arrays.items()}
-        _checkpointer().save(self.folder / str(step), arrays, custom_metadata=checksums)
+        self._clear_leftovers()  # of a save that was killed
+        with replacing(self.folder / str(step)) as partial:
+            _checkpointer().save(partial, arrays)
+            files = [file for file in partial.rglob("*") if file.is_file()]
+            checksums = {file.relative_to(partial).as_posix(): _checksum(file) for file in files}
+            (partial / MANIFEST).write_text(json.dumps({"arrays": [*arrays], "crc32": checksums}))
 
     def read(self, step: int, prefix: str = "") -> Arrays:
         """The arrays whose names start with `prefix`."""
         import orbax.checkpoint as ocp
 
-        path, checkpointer = self.folder / str(step), _checkpointer()
+        path = self.folder / str(step)
         try:
-            checksums = checkpointer.metadata(path).custom_metadata
-            names = [name for name in checksums if name.startswith(prefix)]
-            how = {name: ocp.RestoreArgs(restore_type=np.ndarray) for name in names}
-            wanted = ocp.args.PyTreeRestore(dict.fromkeys(names, 0), how, partial_restore=True)
-            arrays = checkpointer.restore(path, args=wanted)
-            if any(checksum(arrays[name]) != checksums[name] for name in names):
-                raise ValueError("its content does not match its checksums")
-        except (MemoryError, PermissionError):
-            raise
-        except Exception as error:  # Orbax and TensorStore raise many kinds
-            raise DamagedCheckpoint(f"The checkpoint {path} is damaged: {error!s:.150}") from error
-        return arrays
+            manifest = json.loads((path / MANIFEST).read_bytes())
+            for name, checksum in manifest["crc32"].items():
+                if _checksum(path / name) != checksum:
+                    raise ValueError("a file has changed since it was written")
+            names = [name for name in manifest["arrays"] if name.startswith(prefix)]
+        except (FileNotFoundError, ValueError, KeyError) as error:
+            raise DamagedCheckpoint(f"The checkpoint {path} is damaged: {error}.") from error
+        as_numpy = dict.fromkeys(names, ocp.RestoreArgs(restore_type=np.ndarray))
+        wanted = ocp.args.PyTreeRestore(dict.fromkeys(names, 0), as_numpy, partial_restore=True)
+        return _checkpointer().restore(path, args=wanted)
 
     def read_weights(self, step: int) -> Weights:
         arrays = self.read(step, "params.")
@@ -59,16 +63,23 @@ class Checkpoints:
         return (self.folder / str(step)).rename(self.folder / f"{step}.damaged{earlier or ''}")
 
     def prune(self, best: int | None) -> None:
-        """Keep the best and the two newest, and clear what interrupted saves left."""
+        """Keep the best and the two newest."""
         for step in self.steps()[:-2]:
             if step != best:  # renamed first, so that no half-deleted checkpoint is ever seen
-                (self.folder / str(step)).rename(self.folder / f"{step}.old-tmp")
-        for leftover in self.folder.glob("*-tmp*"):
-            shutil.rmtree(leftover)
+                (self.folder / str(step)).rename(self.folder / f".{step}.old")
+        self._clear_leftovers()
+
+    def _clear_leftovers(self) -> None:
+        for leftover in self.folder.glob(".[0-9]*"):
+            remove(leftover)
 
 
-def checksum(array: NDArray) -> int:
-    return zlib.crc32(np.ascontiguousarray(array).data)
+def _checksum(path: Path) -> int:
+    checksum = 0
+    with path.open("rb") as file:
+        while block := file.read(1 << 22):
+            checksum = zlib.crc32(block, checksum)
+    return checksum
 
 
 def _checkpointer() -> Any:

@@ -155,8 +155,7 @@ class RunFolder:
     def read_model(self) -> StoredModel:
         settings = self.settings()
         config, task = ModelConfig(**settings["model"]), settings["run"]["task"]
-        if task:
-            task = Task(**{k: tuple(v) if isinstance(v, list) else v for k, v in task.items()})
+        task = Task(**task) if task else None
         finished = self.weights_file.exists()
         weights = read_weights(self.weights_file) if finished else self.best_weights()
         shapes = {name: weight.shape for name, weight in weights.items()}

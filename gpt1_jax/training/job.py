@@ -4,6 +4,7 @@ import hashlib
 import json
 import logging
 import math
+import zlib
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -18,7 +19,6 @@ from gpt1_jax.data.datasets import Dataset, Example, Examples, text_dataset
 from gpt1_jax.data.task_inputs import task_examples
 from gpt1_jax.data.tasks import read_table_for, read_training_table
 from gpt1_jax.data.tokenizer import Tokenizer
-from gpt1_jax.storage.checkpoints import checksum
 from gpt1_jax.storage.models import read_model, read_tokenizer
 from gpt1_jax.storage.run_folder import RunFolder, identity, run_settings
 from gpt1_jax.storage.stored_model import StoredModel
@@ -83,7 +83,12 @@ class Job:
             return RunFolder(Path(self.config.out).expanduser())
         source = self.config.task.name if self.task else Path(self.config.data.path or "").stem
         name = "".join(char for char in source or "" if char.isalnum() or char in "-_")[:30]
-        digest = _digest(identity(self.settings(framework)))[:10]
+        # Without the defaults, a setting that a later release adds renames no run.
+        defaults = identity(run_settings(Config(), {}, None, "jax")).items()
+        chosen = [
+            item for item in identity(self.settings(framework)).items() if item not in defaults
+        ]
+        digest = _digest(dict(chosen))[:10]
         return RunFolder(Path("runs") / f"{name or 'text'}-{digest}")
 
 
@@ -162,7 +167,7 @@ def _hold_out(examples: list[Example], share: float | None) -> tuple[list[Exampl
 def _weights_fingerprint(base: StoredModel | None) -> dict[str, str]:
     weights = base.weights if base else {}
     # Sampled rows tell models apart, without reading all of a large one.
-    sums = {name: checksum(weight[:: len(weight) // 64 + 1]) for name, weight in weights.items()}
+    sums = {name: zlib.crc32(w[:: len(w) // 64 + 1].tobytes()) for name, w in weights.items()}
     return {"initial_weights": _digest(sums) if base else "random"}
 
 

@@ -10,31 +10,33 @@ from jaxtyping import Array, Float
 from gpt1_jax.config import MUON_COEFFICIENTS
 
 
-def scale_by_muon(momentum: float) -> optax.GradientTransformation:
+def scale_by_muon(momentum: float, steps: int) -> optax.GradientTransformation:
     return optax.chain(
         optax.trace(momentum, nesterov=True),
-        optax.stateless(lambda updates, _: _orthogonalize_all(updates)),
+        optax.stateless(lambda updates, _: _orthogonalize_all(updates, steps)),
     )
 
 
-def orthogonalize(matrices: Float[Array, "N rows columns"]) -> Array:
+def orthogonalize(matrices: Float[Array, "N rows columns"], steps: int) -> Array:
     """Push all singular values towards 1, by Newton-Schulz steps on the smaller Gram matrix."""
     rows, columns = matrices.shape[-2:]
     x = matrices.mT if rows > columns else matrices
     x /= jnp.linalg.norm(x, axis=(-2, -1), keepdims=True) + 1e-7
-    for a, b, c in MUON_COEFFICIENTS:
+    a, b, c = MUON_COEFFICIENTS
+    for _ in range(steps):
         gram = x @ x.mT
         x = a * x + (b * gram + c * gram @ gram) @ x
     return (x.mT if rows > columns else x) * max(1, rows / columns) ** 0.5
 
 
-def _orthogonalize_all(updates: optax.Updates) -> optax.Updates:
+def _orthogonalize_all(updates: optax.Updates, steps: int) -> optax.Updates:
     """Matrices of one shape go through together: fewer, larger kernels."""
     leaves, structure = jax.tree.flatten(updates)
     by_shape = defaultdict(list)
     for index, leaf in enumerate(leaves):
         by_shape[leaf.shape].append(index)
     for indices in by_shape.values():
-        for index, leaf in zip(indices, orthogonalize(jnp.stack([leaves[i] for i in indices]))):
+        stacked = jnp.stack([leaves[index] for index in indices])
+        for index, leaf in zip(indices, orthogonalize(stacked, steps)):
             leaves[index] = leaf
     return jax.tree.unflatten(structure, leaves)

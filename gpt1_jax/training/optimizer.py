@@ -31,7 +31,7 @@ def make_optimizer(config: OptimConfig, steps: int) -> optax.GradientTransformat
     )
     if config.name == "muon":
         muon = optax.chain(
-            scale_by_muon(config.muon_momentum),
+            scale_by_muon(config.muon_momentum, config.muon_steps),
             optax.add_decayed_weights(config.weight_decay),
             optax.scale_by_learning_rate(lambda step: config.muon_lr * schedule(step)),
         )

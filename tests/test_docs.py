@@ -1,0 +1,33 @@
+import re
+import shlex
+from pathlib import Path
+
+import pytest
+
+from gpt1_jax.cli.arguments import parse_config, parse_model_command
+
+ROOT = Path(__file__).parents[1]
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+
+
+def test_the_python_page_runs(tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    blocks = re.findall(r"(?s)```python\n(.*?)```", (ROOT / "docs/python.md").read_text())
+    exec("\n".join(blocks), {})
+    assert "'probabilities': {'False'" in capsys.readouterr().out
+
+
+def test_every_command_in_the_docs_parses():
+    text = "\n".join(page.read_text() for page in PAGES).replace("\\\n", " ")
+    commands = re.findall(r"(?m)^gpt1 (\w+) ?(.*)$", text)
+    assert len(commands) > 15
+    for command, rest in commands:
+        words = shlex.split(rest.partition(" > ")[0], comments=True)
+        trains = command in ("train", "finetune", "prepare")
+        (parse_config if trains else parse_model_command)(command, words)
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links_lead_somewhere(page):
+    for link in re.findall(r"\]\((?!http)([^)#]+)", page.read_text()):
+        assert (page.parent / link).exists(), link
