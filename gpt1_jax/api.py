@@ -37,7 +37,7 @@ from gpt1_jax.model.gpt import GPT, apply
 from gpt1_jax.model.matmul import quantize
 from gpt1_jax.settings import load_config
 from gpt1_jax.storage import huggingface
-from gpt1_jax.storage.models import read_model
+from gpt1_jax.storage.models import read_model, read_tokenizer
 from gpt1_jax.storage.stored_model import StoredModel
 from gpt1_jax.training.job import finetuning_job, pretraining_job
 from gpt1_jax.training.loop import OnStep, run_job
@@ -105,6 +105,10 @@ class Model:
         table = TableOptions(**options)
         if self.task or table.task:
             return self._judge(data, table, labelled=True).metrics()
+        require(
+            not (table.label or table.choices or table.label_words or table.suffix),
+            "This model is not fine-tuned. To score a table zero-shot, give --task.",
+        )
         text = DataConfig(
             str(data),
             val_fraction=0,
@@ -194,8 +198,12 @@ def estimate(config: Config) -> dict[str, str]:
         job = pretraining_job(config)
     else:
         model = read_model(config.init).config if config.init else config.model
-        if config.data.tokenizer == "bpe" and not config.init:
-            model = replace(model, vocab_size=config.data.vocab_size)
+        if not config.init:
+            kind = config.data.tokenizer
+            require(
+                kind != "char", "A character model's size depends on its text. Give --data.path."
+            )
+            model = replace(model, vocab_size=(read_tokenizer(kind) or config.data).vocab_size)
         length = config.data.window or model.context
         return make_plan(replace(config, model=model), length).estimates(config.train.steps, length)
     plan = make_plan(job.config, job.train.length)

@@ -110,7 +110,7 @@ class DataConfig:
     vocab_size: int = 40478
     """The most tokens that a trained BPE may have."""
     window: int | None = None
-    """Tokens in a training sequence; null is model.context."""
+    """The most tokens in a training sequence; null is model.context."""
     encoding: str | None = None
     """The files' encoding; null tells UTF-8, UTF-16, Windows-1252 and GB18030 apart."""
     column: str = "text"

@@ -14,8 +14,10 @@ from gpt1_jax import runtime
 from gpt1_jax.cli.arguments import parse_config
 from gpt1_jax.cli.display import progress, run_command, say
 from gpt1_jax.config import Config, require
+from gpt1_jax.data.batching import Layout
 from gpt1_jax.data.datasets import Dataset
 from gpt1_jax.errors import RunError
+from gpt1_jax.memory import activation_bytes, host_memory, require_weights_fit, state_bytes
 from gpt1_jax.storage.charts import plot_loss
 from gpt1_jax.storage.run_folder import Record, best_validation, is_out_of_patience
 from gpt1_jax.storage.stored_model import write_weights
@@ -66,10 +68,15 @@ def train(config: Config, on_step: Callable[[Record, int], None] | None = None) 
     job = pretraining_job(config)
     folder, order, settings = job.folder("torch"), job.order(), job.config.train
     require(not folder.has_weights(), f"{folder.path} already holds a run. Choose another --out.")
+    require_weights_fit(job.config.model)
     device = "cuda" if torch.cuda.is_available() else "cpu"
     has_bfloat16 = device == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False)
     bfloat16 = has_bfloat16 if settings.precision == "auto" else settings.precision == "bfloat16"
-    slices = settings.accumulation or 1
+    memory = torch.cuda.mem_get_info()[1] if device == "cuda" else host_memory()
+    model, length = job.config.model, job.train.length
+    token_bytes = activation_bytes(model, length) + 12 * model.vocab_size  # and logits, thrice
+    layout = Layout(1, (memory - state_bytes(model)) // 2 // token_bytes, settings.accumulation)
+    slices, rows, _ = layout.shape(settings.batch_size, length)
     torch.manual_seed(settings.seed)
     network = from_weights(job.config.model, job.take_initial_weights()).to(device)
     optimizer = Optimizer(network, config.optim, job.steps)
@@ -88,7 +95,7 @@ def train(config: Config, on_step: Callable[[Record, int], None] | None = None) 
             record["tokens_per_s"] = int((targets >= 0).sum()) / (time.perf_counter() - started)
             pauses = step % job.eval_every == 0 or step == job.steps
             if pauses and job.val:
-                record["val_loss"] = validation_loss(network, job.val, len(ids) // slices, device)
+                record["val_loss"] = validation_loss(network, job.val, rows, device)
             records.append(record)
             folder.add_records([record])
             if pauses and best_validation(records) in (record, None):

@@ -32,6 +32,9 @@ from gpt1_jax.cli.arguments import COMMANDS
         ("generate", "MODEL"),
         ("eval RUN --data short.txt --stride 99", "stride must be"),
         ("finetune RUN --task sentiment --train short.txt", "classification"),
+        ("eval RUN --data short.txt --label_words a b", "give --task"),
+        ("generate RUN --prompt ca\udce9", "not valid Unicode"),
+        ("train --config poems --dry_run", "Give --data.path"),
         ("sample", "Unknown command"),
     ],
 )

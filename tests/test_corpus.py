@@ -114,6 +114,17 @@ def test_validation_is_the_end_or_a_file_kept_out_of_training(tmp_path):
     assert (len(corpus.train.tokens), corpus.tokenizer.decode(corpus.val.tokens)) == (100, "xyz")
 
 
+def test_our_folders_among_the_texts_are_passed_over(tmp_path):
+    (tmp_path / "corpus.json").write_text("[1]")  # the user's own
+    (tmp_path / "out").mkdir()
+    inode = (tmp_path / "out").stat().st_ino
+    prepare.prepare(DataConfig(str(tmp_path), tokenizer="char"), None, tmp_path / "out")
+    assert text_of(tmp_path) == text_of(tmp_path / "out") == "[1]"
+    assert (tmp_path / "out").stat().st_ino == inode
+    with pytest.raises(UserError, match="as running text"):
+        corpus_of(tmp_path / "out", format="lines")
+
+
 def test_nanogpt_files(tmp_path):
     tokenizer = Tokenizer.of_characters(["abc"])
     np.array([2, 3, 4], np.uint16).tofile(tmp_path / "train.bin")

@@ -81,8 +81,10 @@ def test_eval_counts_each_token_once(trained, corpus_file, tmp_path, stride):
 
 def test_scores_of_texts_and_continuations(trained):
     each = plain_log_probs(trained, trained.tokenizer.encode("the cat sat"), lambda i: 0)
-    scores = trained.score(["the cat sat", " sat", "", "t"], ["", "the cat", "the", ""])
-    np.testing.assert_allclose(scores, [sum(each), sum(each[-4:]), 0, 0], rtol=1e-5)
+    scores = trained.score(["the cat sat", " sat", ""], ["", "the cat", "the"])
+    np.testing.assert_allclose(scores, [sum(each), sum(each[-4:]), 0], rtol=1e-5)
+    with pytest.raises(UserError, match="Give a context"):
+        trained.score("t")
     lines = replace(trained, lines=True)  # where a start token lets the first character count
     assert lines.score("t")[0] < 0
 

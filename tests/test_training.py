@@ -112,6 +112,26 @@ def test_a_damaged_checkpoint_is_set_aside(gpt1, tiny, run_copy, damage):
     np.testing.assert_equal(read_weights(run_copy / "model.safetensors"), weights)
 
 
+def test_a_finished_model_is_never_lost(tiny, run_copy):
+    folder = RunFolder(run_copy)
+    weights = folder.weights_file.read_bytes()
+    with pytest.raises(UserError, match="already at step 20"):
+        gpt1_jax.train(tiny | {"out": run_copy, "train.steps": 5})
+    for manifest in run_copy.glob("checkpoints/*/manifest.json"):
+        manifest.unlink()
+    for _ in range(2):  # with the damaged checkpoints in place, then set aside
+        with pytest.raises(UserError, match="finished model"):
+            gpt1_jax.train(tiny | {"out": run_copy})
+    assert folder.weights_file.read_bytes() == weights and len(folder.records()) == 20
+
+
+def test_loading_passes_over_a_damaged_best_checkpoint(run_copy):
+    folder = RunFolder(run_copy)
+    folder.weights_file.unlink()
+    (run_copy / "checkpoints/20/manifest.json").unlink()
+    np.testing.assert_equal(folder.read_model().weights, folder.checkpoints.read_weights(10))
+
+
 def test_a_diverged_state_reaches_no_checkpoint(tiny, tmp_path):
     changes = {"optim.lr": 1e9, "optim.weight_decay": 1e3, "train.checkpoint_every": 1}
     with pytest.raises(RunError, match="not finite.*lower optim.lr"):

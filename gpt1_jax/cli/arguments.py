@@ -33,8 +33,13 @@ def parse_config(command: str, argv: Sequence[str]) -> tuple[Config, dict[str, A
     is_task = command == "finetune"
     preset = "finetune" if is_task else "quickstart"
     parser.usage = f"gpt1 {command} {'MODEL --task T --train FILE ' * is_task}[options]"
-    presets = f"A YAML file or a preset: {', '.join(preset_names())}. Its values replace the"
-    parser.add_argument("--config", type=str, default=preset, help=f"{presets} defaults below.")
+    presets = f"A YAML file or a preset: {', '.join(preset_names())}. The defaults below are"
+    parser.add_argument(
+        "--config",
+        type=str,
+        default=preset,
+        help=f"{presets} {preset}'s. What another leaves out is as in the paper.",
+    )
     if command == "prepare":
         parser.add_argument("--out", type=str, required=True, help="The folder to write.")
         parser.add_fields(DataConfig, "data.")
@@ -90,7 +95,9 @@ def parse_model_command(command: str, argv: Sequence[str]) -> dict[str, Any]:
     if command == "eval":
         stride = "Tokens between the starts of windows of text; null is the context."
         parser.add_argument("--stride", type=int | None, default=None, help=stride)
-    parser.add_fields(TableOptions, aliases={"encoding": "--data.encoding"})
+    parser.add_fields(
+        TableOptions, aliases={"encoding": "--data.encoding", "text": "--data.column"}
+    )
     return _parse(parser, argv)
 
 

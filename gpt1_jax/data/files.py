@@ -5,6 +5,7 @@ import hashlib
 import http.client
 import logging
 import re
+import shutil
 import urllib.parse
 import urllib.request
 from pathlib import Path
@@ -31,7 +32,10 @@ def find_files(name: str) -> list[Path]:
     else:
         pattern = str(path)
     matches = map(Path, glob.iglob(pattern, recursive=True))  # noqa: PTH207 (skips hidden files)
-    files = sorted(match for match in matches if match.is_file())
+    found = [match for match in matches if match.is_file()]
+    # Runs, exports and prepared corpora may lie among the texts. Each has a tokenizer.
+    ours = {file.parent for file in found if file.name == "tokenizer.json"}
+    files = sorted(file for file in found if ours.isdisjoint(file.parents))
     require(files, f"Found no file at {name}. Give a text file, a folder, a glob or a URL.")
     return files
 
@@ -42,12 +46,15 @@ def _download(url: str) -> Path:
     if not path.exists():
         log.info("Downloading %s", url)
         try:
-            with replacing(path) as partial:
-                _, headers = urllib.request.urlretrieve(url, partial)
+            with urllib.request.urlopen(url, timeout=30) as response:
                 require(
-                    headers.get_content_type() != "text/html",
+                    response.headers.get_content_type() != "text/html",
                     f"{url} is a web page. Give the address of the raw file.",
                 )
+                with replacing(path) as partial, partial.open("wb") as file:
+                    shutil.copyfileobj(response, file)
+                    if response.length:
+                        raise http.client.IncompleteRead(b"", response.length)
         except (OSError, http.client.HTTPException) as error:
             raise UserError(
                 f"Cannot download {url} ({error}). Give a local copy with --data.path."

@@ -33,11 +33,14 @@ def prepare(config: DataConfig, tokenizer: Tokenizer | None, out: Path | None = 
         held_out = {file.resolve() for file in files["val"]}
         files["train"] = [file for file in files["train"] if file.resolve() not in held_out]
         require(files["train"], "data.val_path leaves no file of data.path to train on.")
+    for file in files["train"]:
+        if file.suffix.lower() in (".csv", ".tsv", ".json"):
+            log.warning("%s is read as plain text. For one column, save it as JSON Lines.", file)
     key = _cache_key(files, config, tokenizer)
     out = out or cache_dir() / "corpora" / key
 
     with FileLock(cache_dir() / "corpora" / f"{key}.lock"):  # hosts may share the cache
-        if (out / MANIFEST).exists() and json.loads((out / MANIFEST).read_text())["key"] == key:
+        if is_prepared(out) and json.loads((out / MANIFEST).read_text())["key"] == key:
             return out
         require(is_vacant(out), f"{out} already holds something else. Choose another --out.")
         log.info("Tokenizing %s", config.path)
@@ -54,6 +57,10 @@ def prepare(config: DataConfig, tokenizer: Tokenizer | None, out: Path | None = 
             (folder / "tokenizer.json").write_text(tokenizer.to_json(), encoding="utf-8")
             (folder / MANIFEST).write_text(json.dumps(manifest, indent=2))
     return out
+
+
+def is_prepared(folder: Path) -> bool:
+    return (folder / MANIFEST).exists() and (folder / "tokenizer.json").exists()
 
 
 def file_digest(path: Path) -> str:

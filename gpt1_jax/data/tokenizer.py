@@ -65,7 +65,7 @@ class Tokenizer:
 
     def for_task(self, texts: Iterable[str]) -> "Tokenizer":
         """A copy with the three task tokens and, if it is one of characters, those of `texts`."""
-        if self._is_of_characters:
+        if self.is_of_characters:
             vocab = self.pipeline.get_vocab()
             known = sorted(vocab, key=vocab.__getitem__)
             tokens = dict.fromkeys([*known, *_characters(texts), *TASK_TOKENS])
@@ -78,12 +78,16 @@ class Tokenizer:
         return self.encode_each([text])[0].tolist()
 
     def encode_each(self, texts: Sequence[str]) -> list[Ids]:
+        try:
+            "".join(texts).encode()
+        except UnicodeError as error:  # as from a terminal in another encoding
+            raise UserError(f"The text is not valid Unicode: {error}.") from error
         ids, ends = self.encode_joined(texts)
         return np.split(ids, ends)[:-1]
 
     def encode_joined(self, texts: Sequence[str]) -> tuple[Ids, NDArray[np.int64]]:
         """The ids of all texts, one after another, and where each text's end."""
-        if self._is_of_characters:  # a table look-up is a hundred times faster
+        if self.is_of_characters:  # a table look-up is a hundred times faster
             ids = self._id_of_code_point[_code_points("".join(texts))]
             return ids, np.cumsum([len(text) for text in texts], dtype=np.int64)
         encodings = self.pipeline.encode_batch_fast(texts, add_special_tokens=False)
@@ -124,7 +128,7 @@ class Tokenizer:
         return hashlib.sha256(self.to_json().encode()).hexdigest()[:16]
 
     @cached_property
-    def _is_of_characters(self) -> bool:
+    def is_of_characters(self) -> bool:
         return self.pipeline.pre_tokenizer is None and isinstance(
             self.pipeline.decoder, decoders.Fuse
         )

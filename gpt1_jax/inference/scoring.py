@@ -1,5 +1,6 @@
 """Log-probabilities of text of any length. Every token is counted once."""
 
+import logging
 import math
 from collections.abc import Sequence
 
@@ -12,6 +13,8 @@ from gpt1_jax.data.datasets import Dataset, Example, Examples, text_dataset
 from gpt1_jax.data.tokenizer import report_unknown
 from gpt1_jax.inference.evaluator import Evaluator
 from gpt1_jax.inference.prompts import TextRules
+
+log = logging.getLogger(__name__)
 
 
 def sliding_windows(ids: NDArray, given: int, context: int, stride: int) -> list[Example]:
@@ -34,6 +37,10 @@ def score_texts(
     windows, owners = [], []
     for index, (given, scored) in enumerate(zip(encoded, encoded[len(texts) :])):
         ids = np.concatenate([np.array(rules.prefix, np.int32), given, scored])
+        require(
+            not len(ids) == len(scored) == 1,
+            f"{texts[index]!r} is one token, and nothing predicts a first token. Give a context.",
+        )
         own = sliding_windows(ids, max(1, len(ids) - len(scored)), context, max(1, context // 2))
         windows += own
         owners += [index] * len(own)
@@ -44,19 +51,22 @@ def score_texts(
 
 
 def evaluate_corpus(evaluator: Evaluator, corpus: Corpus, stride: int | None) -> dict:
-    context, split = evaluator.network.config.context, corpus.train
+    """Of the validation split, if the corpus was prepared with one."""
+    context, split = evaluator.network.config.context, corpus.val or corpus.train
     require(
         stride is None or 1 <= stride <= context,
         f"stride must be from 1 to the model's context, {context}.",
     )
     require(len(split.tokens) > 1, "The text is too short to score: it has one token.")
+    if corpus.val:
+        log.info("Scoring the corpus's validation split.")
     dataset: Dataset
     if stride and stride < context and not corpus.is_lines:
         dataset = Examples(sliding_windows(split.tokens, 1, context, stride))
     else:
         dataset = text_dataset(split, context)
     loss, tokens = evaluator.total_loss(dataset)
-    text_bytes = corpus.text_bytes
+    text_bytes = split.text_bytes
     if text_bytes and split.line_ends is not None:
         text_bytes += len(split.line_ends)  # each line's end is predicted too
     return {

@@ -112,7 +112,7 @@ def write_folder(model: StoredModel, folder: Path) -> None:
     for name, weight in model.weights.items():
         prefix = "" if name == "head.weight" else "transformer."
         weights[prefix + _their_name(name, model.config)] = _transposed(name, weight)
-    special = {"eos_token": END, "unk_token": UNKNOWN}
+    special = {"bos_token": END, "eos_token": END, "unk_token": UNKNOWN}
     tokenizer_settings = {
         "tokenizer_class": "PreTrainedTokenizerFast",  # the model's own class would split anew
         "model_max_length": model.config.context,

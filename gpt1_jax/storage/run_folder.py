@@ -1,6 +1,7 @@
 """A run's folder: its settings, its metrics and its weights. docs/formats.md describes it."""
 
 import json
+import logging
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -15,9 +16,11 @@ from gpt1_jax.atomic import replacing
 from gpt1_jax.config import Config, ModelConfig, Task, dotted, require
 from gpt1_jax.data.tokenizer import Tokenizer
 from gpt1_jax.errors import UserError
-from gpt1_jax.storage.checkpoints import Checkpoints
+from gpt1_jax.storage.checkpoints import Checkpoints, DamagedCheckpoint
 from gpt1_jax.storage.stored_model import WEIGHTS_FILE, StoredModel, read_weights
 from gpt1_jax.weights import Weights, check_shapes, weight_shapes
+
+log = logging.getLogger(__name__)
 
 FORMAT = 1
 LOCK = ".lock"
@@ -147,10 +150,16 @@ class RunFolder:
 
     def best_weights(self) -> Weights:
         """Of the best checkpoint, else the latest."""
-        steps = self.checkpoints.steps()
-        require(steps, f"{self.path} has no checkpoint yet. Let it train for longer.")
-        best = best_validation([record for record in self.records() if record["step"] in steps])
-        return self.checkpoints.read_weights(best["step"] if best else steps[-1])
+        steps, records = self.checkpoints.steps(), self.records()
+        while steps:
+            best = best_validation([record for record in records if record["step"] in steps])
+            step = best["step"] if best else steps[-1]
+            try:
+                return self.checkpoints.read_weights(step)
+            except DamagedCheckpoint as error:
+                log.warning("%s Taking the next best.", error)
+                steps.remove(step)
+        raise UserError(f"{self.path} has no whole checkpoint yet. Let it train for longer.")
 
     def read_model(self) -> StoredModel:
         settings = self.settings()

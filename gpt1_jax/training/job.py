@@ -12,7 +12,7 @@ from typing import Any
 
 import numpy as np
 
-from gpt1_jax.config import DROPOUT_KEYS, Config, ModelConfig, Task, require
+from gpt1_jax.config import DROPOUT_KEYS, Config, DataConfig, ModelConfig, Task, require
 from gpt1_jax.data.batching import Order
 from gpt1_jax.data.corpus import open_corpus
 from gpt1_jax.data.datasets import Dataset, Example, Examples, text_dataset
@@ -102,8 +102,7 @@ def pretraining_job(config: Config) -> Job:
     data = replace(config.data, format="lines") if base and base.lines else config.data
     corpus = open_corpus(data, tokenizer)
     model = _model_config(config.model, base, corpus.tokenizer)
-    window = data.window or model.context
-    require(window <= model.context, f"data.window cannot exceed the context, {model.context}.")
+    window = _window(data, model)
     require(
         corpus.is_lines or len(corpus.train.tokens) > window,
         f"The corpus is too short: {len(corpus.train.tokens):,} tokens to train on, and one "
@@ -114,6 +113,10 @@ def pretraining_job(config: Config) -> Job:
         "The validation text is too short. Raise data.val_fraction, or set it to 0.",
     )
     data = replace(data, format="lines" if corpus.is_lines else "text")
+    kind = "char" if corpus.tokenizer.is_of_characters else "bpe"
+    if tokenizer is None and kind != data.tokenizer:
+        log.warning("Using the %s tokenizer that %s was prepared with.", kind, data.path)
+        data = replace(data, tokenizer=kind)
     train = text_dataset(corpus.train, window, wrap=True)
     val = text_dataset(corpus.val, window) if corpus.val else None
     if corpus.is_lines and len(train) > len(corpus.train.line_ends):  # type: ignore[arg-type]
@@ -132,9 +135,10 @@ def finetuning_job(base: StoredModel, config: Config) -> Job:
         val_rows = read_table_for(task, config.task.val, labelled=True, encoding=encoding)
     tokenizer = base.tokenizer.for_task("".join((*row.texts, *row.choices)) for row in rows)
     model = _model_config(config.model, base, tokenizer)
-    train = task_examples(rows, task.shape, tokenizer, model.context, path)
+    window = _window(config.data, model)
+    train = task_examples(rows, task.shape, tokenizer, window, path)
     if val_rows:
-        val = task_examples(val_rows, task.shape, tokenizer, model.context, config.task.val)
+        val = task_examples(val_rows, task.shape, tokenizer, window, config.task.val)
     else:
         train, val = _hold_out(train, config.data.val_fraction)
 
@@ -153,6 +157,12 @@ def _model_config(asked: ModelConfig, base: StoredModel | None, tokens: Tokenize
     return replace(
         base.config, vocab_size=max(base.config.vocab_size, tokens.vocab_size), **dropout
     )
+
+
+def _window(data: DataConfig, model: ModelConfig) -> int:
+    window = data.window or model.context
+    require(window <= model.context, f"data.window cannot exceed the context, {model.context}.")
+    return window
 
 
 def _hold_out(examples: list[Example], share: float | None) -> tuple[list[Example], list[Example]]:

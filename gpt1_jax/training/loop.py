@@ -43,10 +43,11 @@ def run_job(job: Job, on_step: OnStep | None = None) -> Path:
     plan = make_plan(job.config, job.train.length)
     folder, settings = job.folder("jax"), job.settings("jax")
     folder.require_usable(settings)
+    _require_no_model_lost(folder, bool(folder.checkpoints.steps()))
+    reached = max(folder.checkpoints.steps(), default=0)
     require(
-        not folder.weights_file.exists() or folder.checkpoints.steps(),
-        f"{folder.path} holds a finished model and no checkpoint to go on from. "
-        f"Choose another --out. To start from its weights, add --init {folder.path}.",
+        reached <= job.steps,
+        f"{folder.path} is already at step {reached:,}. For a shorter run, choose another --out.",
     )
     with folder.claim(settings, job.tokenizer) if is_first_host() else nullcontext():
         log.info("%s", plan)
@@ -55,6 +56,14 @@ def run_job(job: Job, on_step: OnStep | None = None) -> Path:
         )
         Trainer(job, plan, folder, on_step).run()
     return folder.path
+
+
+def _require_no_model_lost(folder: RunFolder, can_resume: bool) -> None:
+    require(
+        can_resume or not folder.weights_file.exists(),
+        f"{folder.path} holds a finished model and no whole checkpoint to go on from. "
+        f"Choose another --out. To start from its weights, add --init {folder.path}.",
+    )
 
 
 class Trainer:
@@ -184,6 +193,7 @@ class Trainer:
         outline = jax.eval_shape(partial(init_state, optimizer=self.optimizer), nested(params))
         leaves = named_leaves(outline)
         arrays = newest_checkpoint(self.folder)
+        _require_no_model_lost(self.folder, arrays is not None)
         if arrays is None:  # optimizer state starts at zero
             arrays = {name: np.zeros(leaf.shape, leaf.dtype) for name, leaf in leaves.items()}
             arrays["seed"] += job.config.train.seed

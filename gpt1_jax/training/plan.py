@@ -81,7 +81,7 @@ def make_plan(config: Config, length: int) -> Plan:
     elif rows > 1:
         mend = "Raise train.accumulation or set it to null, or set train.remat"
     else:
-        mend = "Lower model.context or data.window, or set train.remat"
+        mend = "Lower data.window, or set train.remat"
     require(
         needed <= available,
         f"This run needs about {gigabytes(needed)} on a device that has {gigabytes(available)}. "

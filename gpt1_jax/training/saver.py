@@ -36,7 +36,11 @@ def newest_checkpoint(folder: RunFolder) -> Arrays | None:
             break
         except DamagedCheckpoint as error:
             aside = folder.checkpoints.set_aside(step)
-            log.warning("%s\nSet it aside as %s; going on from the one before.", error, aside.name)
+            log.warning(
+                "%s\nSet it aside as %s, to go on from the one before, if there is one.",
+                error,
+                aside.name,
+            )
     [step] = largest_on_any_host(int(arrays["step"]) if arrays else 0)
     return arrays or (folder.checkpoints.read(step) if step else None)
 
@@ -71,7 +75,8 @@ class Saver:
     def finish(self) -> None:
         self.wait()
         if is_first_host():
-            write_weights(self.folder.best_weights(), self.folder.weights_file)
+            if not self.folder.weights_file.exists():
+                write_weights(self.folder.best_weights(), self.folder.weights_file)
             if self.records:
                 charts.plot_loss(self.records, self.folder.path / "loss.png")
         largest_on_any_host(0)  # no host returns before the weights are there
