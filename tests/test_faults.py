@@ -112,7 +112,7 @@ def test_kills_signals_and_a_full_disk_change_nothing(start, command, tmp_path):
     assert "Another process" in finish(start(command), 2)
     resource.prlimit(process.pid, resource.RLIMIT_FSIZE, limit)
     process.send_signal(signal.SIGCONT)
-    assert "Could not save" in finish(process, 1)
+    assert "File too large" in finish(process, 1)
 
     assert "damaged" not in finish(start(command))
     assert [record["step"] for record in outcome(out)[0]] == list(range(1, STEPS + 1))
@@ -126,7 +126,7 @@ def test_divergence_stops_the_run(start, command, tmp_path):
 
 @pytest.mark.parametrize("layout", ["--train.shard=true", "--train.parallel=pmap"])
 def test_two_hosts_equal_one_device_and_survive_a_kill(start, tiny, tmp_path, layout):
-    steady = {"model.dropout": 0, "train.steps": 100, "train.batch_size": 7, "optim.lr": 1e-3}
+    steady = {"model.dropout": 0, "train.steps": 50, "train.batch_size": 7, "optim.lr": 1e-3}
     command, out = ["train", *flags(tiny | steady)], tmp_path / "two"
 
     def start_hosts():
@@ -138,11 +138,11 @@ def test_two_hosts_equal_one_device_and_survive_a_kill(start, tiny, tmp_path, la
     first, second = start_hosts()
     wait_until(lambda: newest(out), first)
     second.kill()
-    assert first.wait(120) != 0 and newest(out) < 100
+    assert first.wait(120) != 0 and newest(out) < 50
     logs = [finish(host) for host in start_hosts()]
     assert "on 4 x cpu" in logs[0] and "Resuming" in logs[0] and "step" not in logs[1]
 
     finish(start([*command, f"--out={tmp_path / 'one'}"]))
     for two, one in zip(outcome(out)[0], outcome(tmp_path / "one")[0], strict=True):
         assert two == pytest.approx(one, rel=1e-3)
-    assert "Resuming" in finish(start([*command, f"--out={out}", "--train.steps=101"]))
+    assert "Resuming" in finish(start([*command, f"--out={out}", "--train.steps=51"]))

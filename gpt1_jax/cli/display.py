@@ -30,6 +30,7 @@ def run_command(command: Callable[[], None]) -> int:
     logger.handlers, logger.propagate = [_Handler()], False
     logger.setLevel(logging.INFO)
     logging.getLogger("absl").setLevel(logging.CRITICAL)
+    sys.unraisablehook = _unless_closed_loop
     os.environ.setdefault("HF_HUB_VERBOSITY", "error")
     if not sys.stderr.isatty():
         os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
@@ -46,6 +47,12 @@ def run_command(command: Callable[[], None]) -> int:
         say(str(interrupt) or "Interrupted.")
         return 128 + getattr(interrupt, "signal", 2)
     return 0
+
+
+def _unless_closed_loop(unraisable: Any) -> None:
+    """After a save fails, each of TensorStore's other writes complains that nobody awaits it."""
+    if str(unraisable.exc_value) != "Event loop is closed":
+        sys.__unraisablehook__(unraisable)
 
 
 class _Progress:

@@ -15,7 +15,7 @@ from gpt1_jax.model.attention import KeyValues, Visibility
 from gpt1_jax.model.gpt import GPT, Cache, forward, to_logits
 
 MOST_STEPS = 32  # in one call to the device
-FEWEST_SLOTS, SHORTEST_PREFILL = 128, 32
+FEWEST_SLOTS, SHORTEST_PREFILL = 128, 16
 
 
 class Cursor(NamedTuple):

@@ -47,9 +47,16 @@ class Sampler(NamedTuple):
             running = jnp.cumsum(odds, axis=-1)
             # Rounding in the running sum must not let a cut token through.
             is_past = (running > uniform[:, None] * running[:, -1:]) & (odds > 0)
-            return jnp.where(is_past.any(-1), is_past.argmax(-1), odds.argmax(-1))
+            return _first(is_past | (odds == 1) & ~is_past.any(-1, keepdims=True))
 
-        return jax.lax.cond(self.temperature > 0, draw, lambda: logits.argmax(-1))
+        return jax.lax.cond(
+            self.temperature > 0, draw, lambda: _first(logits == logits.max(-1, keepdims=True))
+        )
+
+
+def _first(flags: Bool[Array, "B V"]) -> Int[Array, " B"]:
+    """As argmax, which XLA does not vectorize on a CPU."""
+    return jnp.where(flags, jnp.arange(flags.shape[-1]), flags.shape[-1] - 1).min(-1)
 
 
 def _keep_likeliest(odds: Array, amounts: Array, needed: Array | int) -> Array:

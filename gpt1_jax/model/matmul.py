@@ -35,6 +35,10 @@ def _dot(x: Array, weight: Array, dtype: jnp.dtype) -> Array:
     last_axes = (((1,), (1,)), ((), ()))
     if len(x) > FEW_ROWS:
         return jax.lax.dot_general(x, weight, last_axes, preferred_element_type=dtype)
+    if len(x) == 1 and len(weight) % 2 == 0:  # two halves stream from memory a little faster
+        halves = weight.reshape(2, -1, weight.shape[1])
+        twice = jax.lax.optimization_barrier(jnp.concatenate([x, x]))
+        return jnp.einsum("hoi,hi->ho", halves, twice, preferred_element_type=dtype).reshape(1, -1)
     y = jax.lax.dot_general(weight, x, last_axes, preferred_element_type=dtype)
     return jax.lax.optimization_barrier(y).T  # or XLA swaps the operands back
 

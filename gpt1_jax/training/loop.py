@@ -3,6 +3,7 @@
 import logging
 import math
 import time
+from collections import deque
 from collections.abc import Callable
 from contextlib import nullcontext
 from functools import partial
@@ -34,6 +35,7 @@ log = logging.getLogger(__name__)
 
 OnStep = Callable[[Record, int], None]  # gets each step's metrics, and the run's length
 
+RATE_STEPS = 20  # that tokens_per_s is averaged over
 MOST_SECONDS_UNSAVED = 600
 STEPS_BETWEEN_AGREEMENTS = 10  # of several hosts, on whether to save or stop
 
@@ -102,7 +104,7 @@ class Trainer:
     def _train_to_next_pause(self, signals: list[int]) -> None:
         """The host waits for the device only here, to validate, to save or to stop."""
         job, unread = self.job, None
-        self._clock = time.perf_counter()
+        self._recent = deque([(time.perf_counter(), 0)], RATE_STEPS + 1)  # times and token totals
         while True:
             batch = self.batches(self.step, jax.process_index(), jax.process_count())
             self.state, metrics = self.train_step(self.state, batch)
@@ -140,13 +142,14 @@ class Trainer:
         loss, grad_norm = float(metrics.loss), float(metrics.grad_norm)
         if not math.isfinite(loss + grad_norm):
             raise diverged("The loss or its gradient", step)
-        started, self._clock = self._clock, time.perf_counter()
+        self._recent.append((time.perf_counter(), self._recent[-1][1] + tokens))
+        seconds, tokens = np.subtract(self._recent[-1], self._recent[0]).tolist()
         return {
             "step": step,
             "loss": loss,
             "lr": self._rate(step - 1),
             "grad_norm": grad_norm,
-            "tokens_per_s": round(tokens / (self._clock - started), 1),
+            "tokens_per_s": round(tokens / seconds, 1),
             "time": round(time.time(), 3),
         }
 
