@@ -6,7 +6,8 @@ from typing import Any
 _NAMES_BY_MODULE = {
     "api": "Model load train finetune estimate init",
     "batch": "Batch",
-    "config": "Config ModelConfig DataConfig TaskConfig TrainConfig OptimConfig Sampling",
+    "config": "Config ModelConfig DataConfig TaskConfig TrainConfig OptimConfig",
+    "options": "Sampling",
     "errors": "UserError RunError",
     "settings": "load_config",
     "data.tokenizer": "Tokenizer",

@@ -12,18 +12,7 @@ from jaxtyping import Array, Float
 from numpy.typing import ArrayLike, NDArray
 
 from gpt1_jax import runtime
-from gpt1_jax.config import (
-    Config,
-    DataConfig,
-    ModelConfig,
-    Sampling,
-    TableOptions,
-    Task,
-    as_tuple,
-    dotted,
-    nested,
-    require,
-)
+from gpt1_jax.config import Config, DataConfig, ModelConfig, Task, as_tuple, dotted, nested, require
 from gpt1_jax.data.batching import round_up
 from gpt1_jax.data.corpus import open_corpus
 from gpt1_jax.data.tokenizer import Tokenizer
@@ -35,6 +24,7 @@ from gpt1_jax.inference.scoring import evaluate_corpus, score_texts
 from gpt1_jax.model.backend import choose_backend
 from gpt1_jax.model.gpt import GPT, apply
 from gpt1_jax.model.matmul import quantize
+from gpt1_jax.options import Sampling, TableOptions
 from gpt1_jax.settings import load_config
 from gpt1_jax.storage import huggingface
 from gpt1_jax.storage.models import read_model, read_tokenizer

@@ -5,6 +5,7 @@ import dataclasses
 import difflib
 import inspect
 import os
+import sys
 from collections.abc import Mapping
 from functools import cache
 from pathlib import Path
@@ -13,7 +14,6 @@ from typing import Any, NoReturn
 import jsonargparse
 import yaml
 
-from gpt1_jax import config as schema
 from gpt1_jax.config import DROPOUT_KEYS, Config, as_tuple, dotted, nested, require
 from gpt1_jax.errors import UserError
 
@@ -45,7 +45,7 @@ class Parser(jsonargparse.ArgumentParser):
             kind: dict[str, Any] = {"type": field.type, "default": field.default}
             if field.type == STRINGS:
                 kind = {"type": str, "nargs": "*", "default": []}
-            explanation = _explanations()[section.__name__, field.name]
+            explanation = _explanations(section)[field.name]
             group.add_argument(*flags, help=explanation, metavar=field.name.upper(), **kind)
 
 
@@ -115,11 +115,12 @@ def _checked(values: dict[str, Any]) -> Config:
 
 
 @cache
-def _explanations() -> dict[tuple[str, str], str]:
-    found = {}
-    for node in ast.parse(inspect.getsource(schema)).body:
-        if isinstance(node, ast.ClassDef):
-            for field, below in zip(node.body, node.body[1:]):
-                if isinstance(field, ast.AnnAssign) and isinstance(below, ast.Expr):
-                    found[node.name, ast.unparse(field.target)] = ast.literal_eval(below.value)
-    return found
+def _explanations(section: type) -> dict[str, str]:
+    """The string below each field of a dataclass."""
+    body: Any = ast.parse(inspect.getsource(sys.modules[section.__module__])).body
+    [body] = (node.body for node in body if getattr(node, "name", "") == section.__name__)
+    return {
+        ast.unparse(field.target): ast.literal_eval(below.value)
+        for field, below in zip(body, body[1:])
+        if isinstance(field, ast.AnnAssign) and isinstance(below, ast.Expr)
+    }

@@ -5,9 +5,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from gpt1_jax.config import Sampling, require
+from gpt1_jax.config import require
 from gpt1_jax.data.tokenizer import Tokenizer
 from gpt1_jax.inference.prompts import Continuation, TextRules, random_streams
+from gpt1_jax.options import Sampling
 from gpt1_torch.gpt import GPT
 
 

@@ -9,9 +9,10 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import gpt1_jax
 import gpt1_torch
-from gpt1_jax.config import Sampling, dotted
+from gpt1_jax.config import dotted
 from gpt1_jax.inference.generation import sample_ids, search_ids
 from gpt1_jax.inference.prompts import TextRules, random_streams
+from gpt1_jax.options import Sampling
 from gpt1_torch.losses import lm_loss
 from parity_tests.shared import SMALL, assert_close, both
 

@@ -16,7 +16,7 @@ from gpt1_jax.storage.run_folder import RunFolder
 from gpt1_jax.storage.stored_model import read_weights
 
 KILLS = int(os.environ.get("GPT1_KILLS", 3))
-STEPS = 120 + 20 * KILLS
+STEPS = 200 + 20 * KILLS
 
 
 @pytest.fixture
@@ -107,8 +107,9 @@ def test_kills_signals_and_a_full_disk_change_nothing(start, command, tmp_path):
         log = finish(process, 128 + number)
         assert f"Saved step {newest(out):,}." in log
 
-    process, limit = running(), (60_000 + 200 * STEPS,) * 2  # enough for all but a checkpoint
+    process = running()
     process.send_signal(signal.SIGSTOP)
+    limit = ((out / "metrics.jsonl").stat().st_size + 8000,) * 2  # room for all but a checkpoint
     assert "Another process" in finish(start(command), 2)
     resource.prlimit(process.pid, resource.RLIMIT_FSIZE, limit)
     process.send_signal(signal.SIGCONT)

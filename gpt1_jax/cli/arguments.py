@@ -4,7 +4,8 @@ import re
 from collections.abc import Sequence
 from typing import Any, Literal
 
-from gpt1_jax.config import Config, DataConfig, Sampling, TableOptions
+from gpt1_jax.config import Config, DataConfig
+from gpt1_jax.options import Sampling, TableOptions
 from gpt1_jax.settings import (
     SECTIONS,
     Parser,

@@ -14,7 +14,8 @@ import gpt1_jax
 from gpt1_jax import runtime
 from gpt1_jax.cli.arguments import COMMANDS, parse_config, parse_model_command
 from gpt1_jax.cli.display import progress, run_command, say
-from gpt1_jax.config import Config, Sampling, require
+from gpt1_jax.config import Config, require
+from gpt1_jax.options import Sampling
 
 SAMPLE_TOKENS = 300
 

@@ -4,13 +4,14 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
-from gpt1_jax.config import Sampling, require
+from gpt1_jax.config import require
 from gpt1_jax.data.batching import round_up
 from gpt1_jax.inference.beam_search import beam_search
 from gpt1_jax.inference.decoder import MOST_STEPS, Decoder
 from gpt1_jax.inference.prompts import Continuation, TextRules, random_streams
 from gpt1_jax.inference.sampling import Sampler
 from gpt1_jax.model.gpt import GPT
+from gpt1_jax.options import Sampling
 
 MOST_ROWS = 64
 

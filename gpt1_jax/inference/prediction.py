@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from gpt1_jax.config import TableOptions, Task, TaskConfig, require
+from gpt1_jax.config import Task, TaskConfig, require
 from gpt1_jax.data import task_inputs
 from gpt1_jax.data.datasets import Example, Examples
 from gpt1_jax.data.known_tasks import known_task
@@ -15,6 +15,7 @@ from gpt1_jax.data.tasks import Row, describe_table, label_name, read_table_for
 from gpt1_jax.inference.evaluator import Evaluator
 from gpt1_jax.inference.metrics import log_softmax, task_metrics
 from gpt1_jax.inference.prompts import TextRules
+from gpt1_jax.options import TableOptions
 
 SENTIMENT_WORDS, SENTIMENT_SUFFIX = ("0=negative", "1=positive"), "very"  # the paper's, for SST-2
 

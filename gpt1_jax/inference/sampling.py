@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int
 
-from gpt1_jax.config import Sampling
+from gpt1_jax.options import Sampling
 
 Logits = Float[Array, "B V"]
 

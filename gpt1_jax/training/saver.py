@@ -1,6 +1,7 @@
 """Train state to checkpoints in the background, and back."""
 
 import logging
+import os
 import re
 import time
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -91,10 +92,10 @@ class Saver:
             self.folder.weights_file.unlink(missing_ok=True)  # from before the run was extended
             checkpoints.write(step, arrays)
         except Exception as error:  # TensorStore reports a full disk as a ValueError
-            reason = re.search(r"OS error \d+: ([^\]]+)", str(error))
-            cause = reason[1] if reason else f"{error!s:.200}"
+            reason = re.search(r"os_error_code='(\d+)'", str(error))
+            cause = os.strerror(int(reason[1])) if reason else f"{error!s:.200}"
             raise RunError(
-                f"Could not save step {step:,} in {self.folder.path}: {cause}\nEarlier "
+                f"Could not save step {step:,} in {self.folder.path}: {cause}.\nEarlier "
                 "checkpoints are intact. Free some disk space, and the same command resumes."
             ) from error
         kept = set(checkpoints.steps())
