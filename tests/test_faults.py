@@ -24,11 +24,11 @@ def start():
     """Starts a command on `devices` CPU devices, and leaves no process behind."""
     processes = []
 
-    def start(words, devices=1, **options):
+    def start(words, devices=1, **variables):
         environment = os.environ | {"JAX_NUM_CPU_DEVICES": str(devices), "JAX_PLATFORMS": "cpu"}
         command = [sys.executable, "-m", "gpt1_jax", *map(str, words)]
         pipes = {"stdout": subprocess.DEVNULL, "stderr": subprocess.PIPE, "text": True}
-        processes.append(subprocess.Popen(command, env=environment, **pipes, **options))
+        processes.append(subprocess.Popen(command, env=environment | variables, **pipes))
         return processes[-1]
 
     yield start
@@ -125,16 +125,23 @@ def test_divergence_stops_the_run(start, command, tmp_path):
     assert "Try a lower optim.lr" in finish(start([*command, *wild]), 1)
 
 
-@pytest.mark.parametrize("layout", ["--train.shard=true", "--train.parallel=pmap"])
-def test_two_hosts_equal_one_device_and_survive_a_kill(start, tiny, tmp_path, layout):
+@pytest.mark.parametrize(
+    "layout, slurm", [("--train.shard=true", False), ("--train.parallel=pmap", True)]
+)
+def test_two_hosts_equal_one_device_and_survive_a_kill(start, tiny, tmp_path, layout, slurm):
     steady = {"model.dropout": 0, "train.steps": 50, "train.batch_size": 7, "optim.lr": 1e-3}
     command, out = ["train", *flags(tiny | steady)], tmp_path / "two"
 
     def start_hosts():
         with socket.create_server(("127.0.0.1", 0)) as free:
-            cluster = f"--cluster.coordinator=127.0.0.1:{free.getsockname()[1]}"
-        words = [*command, layout, f"--out={out}", cluster, "--cluster.processes=2"]
-        return [start([*words, f"--cluster.process_id={host}"], devices=2) for host in (0, 1)]
+            port = free.getsockname()[1]
+        words = [*command, layout, f"--out={out}"]
+        if slurm:  # JAX derives the coordinator's port from the job's id
+            job = {"SLURM_JOB_ID": str(port), "SLURM_STEP_NODELIST": "127.0.0.1"}
+            job |= {"SLURM_NTASKS": "2", "SLURM_STEP_NUM_TASKS": "2"}
+            return [start(words, 2, **job, SLURM_PROCID=n, SLURM_LOCALID=n) for n in "01"]
+        words += [f"--cluster.coordinator=127.0.0.1:{port}", "--cluster.processes=2"]
+        return [start([*words, f"--cluster.process_id={n}"], 2) for n in "01"]
 
     first, second = start_hosts()
     wait_until(lambda: newest(out), first)

@@ -94,10 +94,6 @@ class Job:
 
 def pretraining_job(config: Config) -> Job:
     base = read_model(config.init) if config.init else None
-    require(
-        not (base and base.task),
-        f"{config.init} is fine-tuned. Continue from the model that it started from.",
-    )
     tokenizer = base.tokenizer if base else read_tokenizer(config.data.tokenizer)
     data = replace(config.data, format="lines") if base and base.lines else config.data
     corpus = open_corpus(data, tokenizer)

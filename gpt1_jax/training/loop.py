@@ -25,7 +25,7 @@ from gpt1_jax.storage.run_folder import Record, RunFolder, best_validation, is_o
 from gpt1_jax.training.interrupts import deferred_signals
 from gpt1_jax.training.job import Job
 from gpt1_jax.training.optimizer import make_optimizer, make_schedule
-from gpt1_jax.training.parallel import largest_on_any_host
+from gpt1_jax.training.parallel import largest_on_any_host, wait_for_all_hosts
 from gpt1_jax.training.plan import Plan, make_plan
 from gpt1_jax.training.saver import Saver, diverged, named_leaves, newest_checkpoint
 from gpt1_jax.training.step import StepMetrics, TrainState, init_state, train_step
@@ -51,6 +51,7 @@ def run_job(job: Job, on_step: OnStep | None = None) -> Path:
         reached <= job.steps,
         f"{folder.path} is already at step {reached:,}. For a shorter run, choose another --out.",
     )
+    wait_for_all_hosts()  # all have looked at the folder before the first changes it
     with folder.claim(settings, job.tokenizer) if is_first_host() else nullcontext():
         log.info("%s", plan)
         log.info(

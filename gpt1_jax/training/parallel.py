@@ -82,5 +82,9 @@ def largest_on_any_host(*values: int) -> list[int]:
     return multihost_utils.process_allgather(np.array(values, np.int32)).max(axis=0).tolist()
 
 
+def wait_for_all_hosts() -> None:
+    largest_on_any_host(0)
+
+
 def _from_host(array: NDArray, sharding: NamedSharding) -> jax.Array:
     return jax.make_array_from_callback(array.shape, sharding, lambda index: array[index])

@@ -17,6 +17,7 @@ from gpt1_jax.training.parallel import Devices
 from gpt1_jax.weights import count_parameters
 
 CPU_SLICE_TOKENS = 3072  # on a CPU, larger slices take more memory and no less time
+BATCH_BYTES = 64  # of host memory, for each token of a batch as it is built
 MATMUL_SHARE = 0.5  # of the device's matmul rate that a whole step is taken to reach
 
 
@@ -59,6 +60,10 @@ class Plan:
 
 def make_plan(config: Config, length: int) -> Plan:
     model, train = config.model, config.train
+    require(
+        BATCH_BYTES * train.batch_size * length <= memory.host_memory(),
+        f"A batch of {train.batch_size:,} x {length:,} tokens cannot fit. Lower train.batch_size.",
+    )
     devices = Devices(pmap=train.parallel == "pmap", shard=train.shard)
     device, count = jax.local_devices()[0], len(devices.all)
     backend = choose_backend(model, device, train.precision, train.remat)
@@ -86,10 +91,6 @@ def make_plan(config: Config, length: int) -> Plan:
         needed <= available,
         f"This run needs about {gigabytes(needed)} on a device that has {gigabytes(available)}. "
         f"{mend}.",
-    )
-    require(
-        64 * train.batch_size * length <= memory.host_memory(),
-        f"A batch of {train.batch_size:,} x {length:,} tokens cannot fit. Lower train.batch_size.",
     )
     if not devices.pmap:  # under jit, the loss sees the rows of all devices
         backend = replace(backend, logits_at_once=(backend.logits_at_once or 0) * count)

@@ -16,7 +16,7 @@ from gpt1_jax.storage import charts
 from gpt1_jax.storage.checkpoints import Arrays, DamagedCheckpoint
 from gpt1_jax.storage.run_folder import Record, RunFolder, best_validation
 from gpt1_jax.storage.stored_model import write_weights
-from gpt1_jax.training.parallel import Devices, largest_on_any_host
+from gpt1_jax.training.parallel import Devices, largest_on_any_host, wait_for_all_hosts
 from gpt1_jax.training.step import TrainState
 
 log = logging.getLogger(__name__)
@@ -81,7 +81,7 @@ class Saver:
                 write_weights(self.folder.best_weights(), self.folder.weights_file)
             if self.records:
                 charts.plot_loss(self.records, self.folder.path / "loss.png")
-        largest_on_any_host(0)  # no host returns before the weights are there
+        wait_for_all_hosts()  # no host returns before the weights are there
 
     def _write(self, arrays: Arrays, records: list[Record]) -> None:
         step, checkpoints = int(arrays["step"]), self.folder.checkpoints
