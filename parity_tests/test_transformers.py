@@ -62,6 +62,7 @@ def test_released_weights(name, request):
 def test_hugging_face_splitting_is_selectable(openai_gpt):
     ours = gpt1_jax.load(openai_gpt, splitting="huggingface").tokenizer
     assert ours.encode(TEXT) == AutoTokenizer.from_pretrained(openai_gpt).encode(TEXT)
+    assert ours.separator_id == 40477  # the newline, though this splitting never emits it
 
 
 def small_model(tokenizer, **architecture):

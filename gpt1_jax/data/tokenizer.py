@@ -19,6 +19,7 @@ from gpt1_jax.errors import UserError
 log = logging.getLogger(__name__)
 
 END, UNKNOWN = "<|endoftext|>", "<unk>"
+GPT1_NEWLINE = "\n</w>"
 TASK_TOKENS = ("<|start|>", "<|delimiter|>", "<|extract|>")
 
 Ids = NDArray[np.int32]
@@ -116,9 +117,10 @@ class Tokenizer:
     @cached_property
     def separator_id(self) -> int:
         """What follows a document or a line: the end token or, as GPT-1 has none, a newline."""
-        ids = [self.end_id] if self.end_id is not None else self.encode("\n")
-        require(len(ids) == 1, "This tokenizer has neither an end token nor a newline token.")
-        return ids[0]
+        separator = self.pipeline.token_to_id(GPT1_NEWLINE) if self.end_id is None else self.end_id
+        if separator is None:
+            raise UserError(f"This tokenizer has no {END} token to separate documents with.")
+        return separator
 
     def to_json(self) -> str:
         return self.pipeline.to_str()
