@@ -29,9 +29,11 @@ PROMPTS = ["a", "the quick brown fox", "", "twenty four letters long"]
 )
 def test_the_same_text_past_the_context(options):
     tokenizer = Tokenizer.of_characters([string.ascii_letters[:48], " \n"])
+    if "stop" not in options:
+        tokenizer.end_id = None  # so that every row runs past the context
     config = replace(SMALL, tied_head=False)
     params, reference = both(config)
     options = options | {"max_new_tokens": 60, "seed": 3}
     expected = [gpt1_torch.generate(reference, tokenizer, prompt, **options) for prompt in PROMPTS]
     assert Model(GPT(config), params, tokenizer).generate(PROMPTS, **options) == expected
-    assert "stop" in options or max(map(len, expected)) > config.context, "no row overflowed"
+    assert "stop" in options or set(map(len, expected)) == {60}

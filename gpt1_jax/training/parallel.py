@@ -50,7 +50,14 @@ class Devices:
         def by_device(rows: NDArray) -> NDArray:
             return rows.reshape(len(rows), local, -1, *rows.shape[2:])
 
-        return lambda state, slices: mapped(state, slices.map(by_device))
+        def as_global(copies: jax.Array) -> jax.Array:
+            """pmap returns an array for each host, and jit needs one that spans them."""
+            if jax.process_count() == 1:
+                return copies
+            shards = [shard.data for shard in copies.addressable_shards]
+            return jax.make_array_from_single_device_arrays(copies.shape, self._sharding(), shards)
+
+        return lambda state, slices: jax.tree.map(as_global, mapped(state, slices.map(by_device)))
 
     def place_state(self, array: NDArray) -> jax.Array:
         return _from_host(array, self._state_sharding(array))
