@@ -82,6 +82,9 @@ def measure(case: Case) -> list[Result]:
         for index in range(case.rounds):
             for worker, result in zip(workers, results):
                 time.sleep(0.2)  # until the last one's threads have stopped spinning
+                # A virtual machine takes back pages that lie free while a contender waits its
+                # turn, as they would not in steady work. Touching as many brings them back.
+                np.ones(worker.ask("returned_bytes"), np.uint8)
                 result.samples.append(worker.ask("rate", index))
         for each, worker, result in zip(contenders, workers, results):
             result.peak_bytes = worker.ask("peak_bytes")
@@ -143,6 +146,9 @@ class _Server:
         start = time.perf_counter()
         return self.ready.run(index) / (time.perf_counter() - start)
 
+    def returned_bytes(self) -> int:
+        return _memory("VmHWM") - _memory("VmRSS")
+
     def peak_bytes(self) -> int:
         """On the GPU if there is one, else the process's."""
         torch, jax = sys.modules.get("torch"), sys.modules.get("jax")
@@ -150,10 +156,12 @@ class _Server:
             return torch.cuda.max_memory_allocated()
         if self.contender.needs == "jax" and jax and (stats := jax.devices()[0].memory_stats()):
             return stats["peak_bytes_in_use"]
-        status = Path("/proc/self/status")
-        return (
-            int(status.read_text().split("VmHWM:")[1].split()[0]) * 1024 if status.exists() else 0
-        )
+        return _memory("VmHWM")
+
+
+def _memory(field: str) -> int:
+    status = Path("/proc/self/status")
+    return int(status.read_text().split(f"{field}:")[1].split()[0]) * 1024 if status.exists() else 0
 
 
 def _serve(contender: Contender, pipe: Connection) -> None:
