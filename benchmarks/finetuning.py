@@ -138,8 +138,9 @@ def with_transformers(work: Work, by_length: bool) -> Ready:
     )
 
     def train_on(batch: list[Example]) -> float:
-        tokens = max(map(longest, batch)) * sum(len(each.branches) for each in batch)
-        for part in np.array_split(range(len(batch)), -(-tokens // PEER_SLICE_TOKENS[device])):
+        example_tokens = max(longest(each) * len(each.branches) for each in batch)
+        slices = -(-len(batch) // max(1, PEER_SLICE_TOKENS[device] // example_tokens))
+        for part in np.array_split(range(len(batch)), slices):
             with autocast():
                 loss = task_loss(network, [batch[index] for index in part])[0]
             (loss * len(part) / len(batch)).backward()

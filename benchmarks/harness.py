@@ -147,7 +147,7 @@ class _Server:
         return self.ready.run(index) / (time.perf_counter() - start)
 
     def returned_bytes(self) -> int:
-        return _memory("VmHWM") - _memory("VmRSS")
+        return max(0, _memory("VmHWM") - _memory("VmRSS"))
 
     def peak_bytes(self) -> int:
         """On the GPU if there is one, else the process's."""

@@ -47,7 +47,7 @@ def describe_machine() -> dict[str, Any]:
 
 def _fastest(work: Callable[[], object]) -> float:
     seconds = []
-    for _ in range(8):
+    for _ in range(30):
         start = time.perf_counter()
         work()
         seconds.append(time.perf_counter() - start)
