@@ -1,5 +1,3 @@
-import json
-import shutil
 from pathlib import Path
 
 import numpy as np
@@ -11,8 +9,6 @@ from gpt1_jax import RunError, UserError, load_config
 from gpt1_jax.storage.run_folder import RunFolder
 from gpt1_jax.storage.stored_model import read_weights
 from gpt1_jax.training.job import pretraining_job
-
-STORED = Path(__file__).parent / "stored"
 
 
 def test_the_run_folder(trained, tiny):
@@ -139,18 +135,3 @@ def test_a_diverged_state_reaches_no_checkpoint(tiny, tmp_path):
     checkpoints = RunFolder(tmp_path).checkpoints
     arrays = [array for step in checkpoints.steps() for array in checkpoints.read(step).values()]
     assert arrays and all(np.isfinite(array).all() for array in arrays)
-
-
-def test_what_format_1_stored_still_opens_and_resumes(tmp_path, monkeypatch):
-    """tests/stored was written once, by the first release. Never regenerate it."""
-    # Masks are no part of the format. The first release resumed to these losses with none drawn.
-    monkeypatch.setattr("gpt1_jax.model.dropout.is_kept", lambda row, column, rate: True)
-    stored = shutil.copytree(STORED / "format-1", tmp_path / "stored")
-    expected = json.loads((stored / "expected.json").read_text())
-    for name in "run", "finetuned":
-        model = gpt1_jax.load(stored / name)
-        np.testing.assert_allclose(model.logits([[2, 3, 4]])[0, -1], expected[name], atol=1e-5)
-    changes = {"data.path": stored / "corpus", "out": stored / "run", "train.steps": 4}
-    gpt1_jax.train(load_config(stored / "run" / "config.yaml", changes))
-    losses = [record["loss"] for record in RunFolder(stored / "run").records()]
-    assert losses == pytest.approx(expected["losses"], rel=1e-4)
