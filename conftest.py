@@ -66,4 +66,11 @@ def tiny(corpus_file):
     model = {"model.layers": 1, "model.width": 32, "model.heads": 2, "model.context": 32}
     train = {"train.steps": 20, "train.batch_size": 8, "train.eval_every": 10}
     optim = {"optim.name": "adamw", "optim.lr": 0.01}
-    return model | train | optim | {"model.dropout": 0.1, "data.path": str(corpus_file)}
+    gpt1 = {
+        "model.norm": "post",
+        "model.tied_head": True,
+        "model.mlp_width": 128,
+        "model.dropout": 0.1,
+    }
+    data = {"data.path": str(corpus_file), "data.tokenizer": "char", "data.format": "text"}
+    return model | gpt1 | train | optim | data | {"optim.weight_decay": 0.1}

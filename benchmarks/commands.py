@@ -19,6 +19,7 @@ SCRIPTS = Path(__file__).parents[1] / "scripts"
 GPT1 = Path(sys.executable).with_name("gpt1")
 UNTUNED_SEEDS = (101, 102, 103)
 NANOGPT = "--model.norm=pre --model.gelu=erf --optim.lr=1e-3 --optim.warmup=100"
+NANOGPT += " --train.frequency_init=false"
 NANOGPT_RECIPES = {  # without a GPU, and with one
     False: f"--config=shakespeare_cpu {NANOGPT} --optim.final_lr_fraction=0.1",
     True: f"--config=shakespeare {NANOGPT} --train.patience=2",

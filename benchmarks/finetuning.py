@@ -14,7 +14,8 @@ from gpt1_jax.data.datasets import Example, Examples
 from gpt1_jax.settings import load_config
 from gpt1_jax.storage.models import read_model
 from gpt1_jax.storage.stored_model import StoredModel
-from gpt1_jax.training.job import Job, finetuning_job
+from gpt1_jax.training.finetuning import finetuning_job
+from gpt1_jax.training.job import Job
 
 TABLES = {  # the file, and the steps that are timed on a CPU
     "sst2": ("glue/SST-2/train.tsv", 5),

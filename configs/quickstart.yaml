@@ -1,5 +1,5 @@
-# What `gpt1 train` runs with no arguments: a character model of Python's reference manual,
-# which every Python install has. Give --data.path to run it on your own text.
+# A small post-LN character model, trained by AdamW as GPT-1 was. It reads Python's reference
+# manual unless you give --data.path.
 model: {layers: 4, width: 128, heads: 4, context: 64, dropout: 0.0}
 data: {path: pydoc, tokenizer: char}
 train: {steps: 1200, batch_size: 12}

@@ -5,6 +5,7 @@ model:
 data:
   path: https://raw.githubusercontent.com/karpathy/char-rnn/master/data/tinyshakespeare/input.txt
   tokenizer: char
+  split: end  # the last tenth validates, as in nanoGPT
 train: {steps: 450, batch_size: 16, eval_every: 450}
 optim:
   name: muon

@@ -3,7 +3,8 @@ model: {layers: 6, width: 384, heads: 6, context: 256, dropout: 0.1, norm: pre, 
 data:
   path: https://raw.githubusercontent.com/karpathy/char-rnn/master/data/tinyshakespeare/input.txt
   tokenizer: char
-train: {steps: 600, batch_size: 64, eval_every: 600}
+  split: end  # the last tenth validates, as in nanoGPT
+train: {steps: 600, batch_size: 64, eval_every: 600, frequency_init: false}
 optim:
   name: muon
   muon_lr: 0.03

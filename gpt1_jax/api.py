@@ -1,7 +1,10 @@
 """load(), train() and finetune(), and the model that each returns."""
 
+import logging
 import os
+import time
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, Literal
@@ -29,10 +32,14 @@ from gpt1_jax.settings import load_config, load_config_for
 from gpt1_jax.storage import huggingface
 from gpt1_jax.storage.models import read_model, read_tokenizer
 from gpt1_jax.storage.stored_model import StoredModel
-from gpt1_jax.training.job import finetuning_job, pretraining_job
+from gpt1_jax.training.finetuning import finetuning_job
 from gpt1_jax.training.loop import OnStep, run_job
-from gpt1_jax.training.plan import make_plan
+from gpt1_jax.training.plan import make_plan, this_hardware
+from gpt1_jax.training.pretraining import pretraining_job
+from gpt1_jax.training.progress import displayed
 from gpt1_jax.weights import initial_weights
+
+log = logging.getLogger(__name__)
 
 PathLike = str | os.PathLike
 Precision = Literal["float32", "bfloat16", "int8"]
@@ -47,6 +54,7 @@ class Model:
     lines: bool = False  # trained on one example a line
     task: Task | None = None
     name: str | None = None  # the MODEL that it was loaded from
+    positions: int | None = None  # how many of them training reached; None is all
 
     @property
     def config(self) -> ModelConfig:
@@ -103,12 +111,12 @@ class Model:
         require(len(table.text) < 2, "Text is read from one column. To score a table, give --task.")
         text = DataConfig(
             str(data),
-            val_fraction=0,
             format="lines" if self.lines else "text",
             encoding=table.encoding,
             column=table.text[0] if table.text else DataConfig.column,
         )
-        return evaluate_corpus(self._evaluator, open_corpus(text, self.tokenizer), stride)
+        corpus = open_corpus(text, self.tokenizer)
+        return evaluate_corpus(self._evaluator, corpus, self._rules.config.context, stride)
 
     def predict(self, data: PathLike, **options: Any) -> list[dict[str, Any]]:
         """A prediction and its probabilities for each row of a table, in order."""
@@ -124,7 +132,9 @@ class Model:
             all(weight.dtype == np.float32 for weight in weights.values()),
             'This model was rounded as it was loaded. Load it with precision="float32".',
         )
-        return StoredModel(self.config, weights, self.tokenizer, self.lines, self.task)
+        return StoredModel(
+            self.config, weights, self.tokenizer, self.lines, self.task, self.positions
+        )
 
     def _judge(self, data: PathLike, options: TableOptions, labelled: bool) -> Judged:
         require(isinstance(data, str | os.PathLike), "data must be the path of a table's file.")
@@ -132,7 +142,8 @@ class Model:
 
     @property
     def _rules(self) -> TextRules:
-        return TextRules(self.config, self.tokenizer, self.lines)
+        reached = replace(self.config, context=self.positions or self.config.context)
+        return TextRules(reached, self.tokenizer, self.lines)
 
     @property
     def _evaluator(self) -> Evaluator:
@@ -159,7 +170,15 @@ def load(
                 weight = weight.astype(dtype)
         params[key] = weight.block_until_ready()
     network = GPT(stored.config, backend)
-    return Model(network, nested(params), stored.tokenizer, stored.lines, stored.task, str(name))
+    return Model(
+        network,
+        nested(params),
+        stored.tokenizer,
+        stored.lines,
+        stored.task,
+        str(name),
+        stored.positions,
+    )
 
 
 def init(config: ModelConfig, seed: int = 0, task: Task | None = None) -> dict:
@@ -167,20 +186,45 @@ def init(config: ModelConfig, seed: int = 0, task: Task | None = None) -> dict:
     return jax.device_put(nested(initial_weights(config, seed, task)))
 
 
-def train(config: ConfigLike = "quickstart", on_step: OnStep | None = None) -> Model:
-    """Pretrain, or resume, and return the best checkpoint. Its `name` is the run folder."""
-    config = _as_config(config, "train")
+def train(
+    config: ConfigLike = "demo", on_step: OnStep | None = None, progress: bool | None = None
+) -> Model:
+    """Pretrain, or resume, and return the best checkpoint. Its `name` is the run folder.
+
+    Notices and progress are shown if `progress` is true, which it is unless `on_step` is given.
+    """
+    started = time.monotonic()
+    with _reporting(on_step, progress) as report:
+        model, verdict = pretrain(_as_config(config, "train"), report, started)
+        log.info("%s", verdict)
+    return model
+
+
+def pretrain(config: Config, on_step: OnStep, started: float) -> tuple[Model, str]:
+    """The best checkpoint, and the verdict on it."""
     _tune_process()
-    return load(run_job(pretraining_job(config), on_step))
+    folder, verdict = run_job(pretraining_job(config, this_hardware()), on_step, started)
+    return load(folder), verdict
 
 
-def finetune(model: Model | PathLike, config: ConfigLike, on_step: OnStep | None = None) -> Model:
+def finetune(
+    model: Model | PathLike,
+    config: ConfigLike,
+    on_step: OnStep | None = None,
+    progress: bool | None = None,
+) -> Model:
     """Fine-tune on a labelled table. Dotted keys change the paper's recipe."""
     name = model.name if isinstance(model, Model) else str(model)
     config = replace(_as_config(config, "finetune"), init=name)
     _tune_process()
-    job = finetuning_job(model.stored() if isinstance(model, Model) else read_model(model), config)
-    return load(run_job(job, on_step))
+    with _reporting(on_step, progress) as report:
+        base = model.stored() if isinstance(model, Model) else read_model(model)
+        job = finetuning_job(base, config)
+        del base  # so that its weights are freed once they are on the device
+        folder, verdict = run_job(job, report)
+        if verdict:
+            log.info("%s", verdict)
+    return load(folder)
 
 
 def estimate(config: ConfigLike) -> dict[str, str]:
@@ -189,9 +233,10 @@ def estimate(config: ConfigLike) -> dict[str, str]:
     if config.task.train and config.init:
         job = finetuning_job(read_model(config.init), config)
     elif config.data.path:
-        job = pretraining_job(config)
+        job = pretraining_job(config, this_hardware())
     else:
         model = read_model(config.init).config if config.init else config.model
+        require(config.preset != "auto", "The auto preset is sized to its text. Give --data.path.")
         if not config.init:
             kind = config.data.tokenizer
             require(
@@ -219,6 +264,18 @@ def _as_config(config: ConfigLike, command: str) -> Config:
     if isinstance(config, Mapping):
         return load_config_for(command, None, config)
     return load_config(config)
+
+
+@contextmanager
+def _reporting(on_step: OnStep | None, progress: bool | None) -> Iterator[OnStep]:
+    is_shown = on_step is None if progress is None else progress
+    with displayed() if is_shown else nullcontext() as display:
+
+        def report(record: dict[str, Any], steps: int) -> None:
+            for listener in filter(None, [display, on_step]):
+                listener(record, steps)
+
+        yield report
 
 
 def _tune_process() -> None:

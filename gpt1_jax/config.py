@@ -6,7 +6,7 @@ Defaults are the paper's.
 import codecs
 import math
 from collections.abc import Iterable
-from dataclasses import dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from typing import Any, Literal
 
 from gpt1_jax.errors import UserError
@@ -103,9 +103,11 @@ class DataConfig:
     path: str | None = None
     """A file, folder, glob, URL or prepared corpus; "pydoc" is Python's own reference manual."""
     val_path: str | None = None
-    """Validation text; null holds out the end of data.path."""
+    """Validation text; null holds out a part of data.path."""
     val_fraction: float | None = None
     """The share held out; null is a tenth, up to 1M tokens or 2,000 rows. 0 is no validation."""
+    split: Literal["spread", "end"] = "spread"
+    """Hold text out from all over the corpus, or from its end as nanoGPT does."""
     format: Literal["text", "lines"] = "text"
     """Running text, or one example a line."""
     tokenizer: str = "bpe"
@@ -115,9 +117,9 @@ class DataConfig:
     window: int | None = None
     """The most tokens in a training sequence; null is model.context."""
     encoding: str | None = None
-    """The files' encoding; null tells UTF-8, UTF-16, Windows-1252 and GB18030 apart."""
-    column: str = "text"
-    """The field that holds the text in JSON Lines and Parquet files."""
+    """The encoding of the files that are not UTF-8; null guesses it for each."""
+    column: str | None = "text"
+    """The column that holds the text in CSV, JSON and Parquet; null reads files as they are."""
 
     def __post_init__(self) -> None:
         check_range(self, "data.", "val_fraction", 0, 1)
@@ -194,13 +196,17 @@ class TrainConfig:
     steps: int | None = None
     """Length in optimizer steps. Replaces train.epochs."""
     epochs: float | None = None
-    """Length in passes over the data. With neither this nor train.steps, one pass."""
+    """Length in passes over the data. With no length at all, one pass."""
+    minutes: float | None = None
+    """Length in time: measures this machine and sets train.steps. The auto preset grows with it."""
     batch_size: int = 64
     """Sequences or examples in one optimizer step, over all devices and slices."""
     accumulation: int | None = None
     """Slices that a step is computed in; null picks enough to fit in memory."""
     seed: int = 0
     """Decides the initial weights, the batch order and the dropout masks."""
+    frequency_init: bool = True
+    """Start a new model's predictions at the tokens' frequencies, which keeps it from stalling."""
     eval_every: int | None = None
     """Steps between validations; null keeps them near a tenth of the run's time or less."""
     checkpoint_every: int | None = None
@@ -222,6 +228,7 @@ class TrainConfig:
         check_range(self, "train.", "steps batch_size accumulation", 1, 2**31)
         check_range(self, "train.", "eval_every checkpoint_every patience", 1)
         check_range(self, "train.", "epochs", 1e-9)
+        check_range(self, "train.", "minutes", 0.01, 100_000)
         check_range(self, "train.", "seed", 0, 2**31)
         require(not (self.steps and self.epochs), "Give train.steps or train.epochs, not both.")
         require(
@@ -298,6 +305,16 @@ class ClusterConfig:
 
 
 @dataclass(frozen=True)
+class Origin:
+    """How a config was made. It tells what its user chose from what was chosen for them."""
+
+    preset: str | None  # None for a file of the user's own
+    is_default: bool  # whether the preset was taken because none was named
+    given: frozenset[str]  # the keys that the user's file and flags set
+    values: dict[str, Any]  # all settings as they were loaded, to notice later changes by
+
+
+@dataclass(frozen=True)
 class Config:
     """Everything that a run needs."""
 
@@ -311,6 +328,34 @@ class Config:
     """A MODEL to start from; it brings its architecture and tokenizer."""
     out: str | None = None
     """The run folder; null names one under runs/ after the settings and the data."""
+    origin: Origin | None = field(default=None, compare=False, repr=False)
+
+    @property
+    def preset(self) -> str | None:
+        return self.origin.preset if self.origin else None
+
+    def settings(self) -> dict[str, Any]:
+        """Every setting, by its dotted key."""
+        settings = dotted(asdict(replace(self, origin=None)))
+        del settings["origin"]
+        return settings
+
+    def given(self) -> dict[str, Any]:
+        """The settings that the user chose, as opposed to a preset."""
+        origin = self.origin or Origin(None, False, frozenset(), Config().settings())
+        return {
+            key: value
+            for key, value in self.settings().items()
+            if key in origin.given or value != origin.values[key]
+        }
+
+    def changed(self, settings: dict[str, Any]) -> "Config":
+        """A copy with these dotted keys set. They are checked as in any new config."""
+        changes = {
+            name: replace(getattr(self, name), **value) if isinstance(value, dict) else value
+            for name, value in nested(settings).items()
+        }
+        return replace(self, **changes)
 
 
 def as_tuple(strings: str | Iterable[str]) -> tuple[str, ...]:

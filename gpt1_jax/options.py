@@ -66,7 +66,7 @@ class TableOptions:
     suffix: str = ""
     """For zero-shot scoring, text to put between a row's text and its choices or label words."""
     encoding: str | None = None
-    """The file's encoding; null tells UTF-8, UTF-16, Windows-1252 and GB18030 apart."""
+    """The file's encoding, if it is not UTF-8; null guesses it."""
 
     def __post_init__(self) -> None:
         DataConfig(encoding=self.encoding)

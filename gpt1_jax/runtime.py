@@ -67,7 +67,7 @@ def report_unused_gpu() -> None:
     import jax
 
     chose_cpu = os.environ.get("JAX_PLATFORMS") or "CUDA_VISIBLE_DEVICES" in os.environ
-    if _has_nvidia_card() and not chose_cpu and jax.default_backend() == "cpu":
+    if has_nvidia_card() and not chose_cpu and jax.default_backend() == "cpu":
         log.warning(
             "This machine has an NVIDIA card, but JAX runs on the CPU. "
             "To use the card: pip install 'jax[cuda13]' ('jax[cuda12]' for drivers before 580)."
@@ -81,7 +81,7 @@ def is_first_host() -> bool:
     return jax.process_index() == 0
 
 
-def _has_nvidia_card() -> bool:
+def has_nvidia_card() -> bool:
     return any(Path("/dev").glob("nvidia[0-9]*"))
 
 

@@ -17,7 +17,7 @@ from typing import Any, Literal, NoReturn, get_args, get_origin
 import jsonargparse
 import yaml
 
-from gpt1_jax.config import DROPOUT_KEYS, Config, as_tuple, dotted, nested, require
+from gpt1_jax.config import DROPOUT_KEYS, Config, Origin, as_tuple, dotted, nested, require
 from gpt1_jax.errors import UserError
 
 _PACKAGE = Path(__file__).parent
@@ -30,15 +30,16 @@ SECTIONS: dict[str, Any] = {
 }
 STRINGS = tuple[str, ...]
 LENGTHS = ("train.steps", "train.epochs")
-KEYS = list(dotted(dataclasses.asdict(Config())))
+KEYS = list(Config().settings())
 # What a pretrained model brings with it.
 MODELS_OWN = {key for key in KEYS if key.startswith("model.") and key[6:] not in DROPOUT_KEYS}
 MODELS_OWN |= {"data.tokenizer", "data.vocab_size"}
 _OF_TEXT = {"data.path", "data.val_path", "data.format", "data.column"}
 _OF_PREPARING = _OF_TEXT | {"data.tokenizer", "data.vocab_size", "data.encoding", "out"}
+_OF_PRETRAINING = {"init", "data.split", "train.minutes", "train.frequency_init"}
 UNUSED_BY = {
     "train": {key for key in KEYS if key.startswith("task.")} | {"model.vocab_size"},
-    "finetune": MODELS_OWN | _OF_TEXT | {"init"},
+    "finetune": MODELS_OWN | _OF_TEXT | _OF_PRETRAINING,
     "prepare": set(KEYS) - _OF_PREPARING,
 }
 VOCABULARY_HINT = "It follows from the tokenizer. For a BPE's size, set data.vocab_size."
@@ -81,7 +82,7 @@ class Parser(jsonargparse.ArgumentParser):
         group = self.add_argument_group(title or section.__doc__.rstrip("."))
         for field in dataclasses.fields(section):
             key = prefix + field.name
-            if key in without or field.type in SECTIONS.values():
+            if key in without or key == "origin" or field.type in SECTIONS.values():
                 continue
             flags = [f"--{key}", *([aliases[key]] if aliases and key in aliases else [])]
             kind: dict[str, Any] = {"type": field.type, "default": field.default}
@@ -98,10 +99,19 @@ def preset_names() -> list[str]:
 def load_config(
     source: str | os.PathLike | None = None, overrides: Mapping[str, Any] | None = None
 ) -> Config:
-    """Without a `source`, the preset is quickstart, or continue if `overrides` has `init`."""
+    """Without a `source`, the preset is the one that suits `overrides`."""
     changes = dotted(dict(overrides or {}))
-    values = read_settings(source or ("continue" if changes.get("init") else "quickstart"))
-    return _changed(values, changes)
+    name = source or default_preset(changes)
+    values, preset = read_settings(name), str(name) if name in preset_names() else None
+    if preset == "auto" and "model.heads" in changes:  # a width that they divide, until it is sized
+        values["model.width"] = changes["model.heads"]
+    config = _changed(values, changes)
+    given = frozenset(changes if preset else _merged(values, changes))
+    return dataclasses.replace(config, origin=Origin(preset, not source, given, config.settings()))
+
+
+def default_preset(settings: Mapping[str, Any]) -> str:
+    return "continue" if settings.get("init") else "auto" if settings.get("data.path") else "demo"
 
 
 def load_config_for(
@@ -128,6 +138,8 @@ def require_used(keys: Iterable[str], command: str) -> None:
         }[command]
         if command == "finetune" and key in MODELS_OWN | {"init"}:
             reason = "MODEL is the model to start from, and brings its own shape and tokenizer."
+        elif command == "finetune" and key in _OF_PRETRAINING:
+            reason = "It is for train."
         elif key == "model.vocab_size":
             reason = VOCABULARY_HINT
         raise UserError(f"{command} has no use for {key}. {reason}")
@@ -155,6 +167,8 @@ def require_known(key: str, known: list[str]) -> None:
 
 def _merged(values: dict[str, Any], changes: dict[str, Any]) -> dict[str, Any]:
     replaced = [rival for key, rival in permutations(LENGTHS) if changes.get(key)]
+    if changes.get("train.minutes"):
+        replaced += LENGTHS
     if "train.batch_size" in changes:
         replaced.append("train.accumulation")  # it was meant for the old batch size
     return {key: value for key, value in values.items() if key not in replaced} | changes
@@ -173,6 +187,8 @@ def _changed(values: dict[str, Any], changes: dict[str, Any]) -> Config:
             require(config.data.tokenizer == "bpe", f"{key} needs data.tokenizer bpe.")
         elif key.startswith("optim.muon_"):
             require(config.optim.name == "muon", f"{key} needs optim.name muon.")
+        elif key == "train.frequency_init":
+            require(not config.init, f"{key} is for a new model, and init brings its weights.")
         elif key == "data.val_fraction" and config.data.val_fraction is not None:
             require(
                 not (config.data.val_path or config.task.val),

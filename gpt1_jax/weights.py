@@ -9,6 +9,8 @@ from gpt1_jax.config import ModelConfig, Task, require
 
 Weights = dict[str, NDArray]  # by dotted name, such as "blocks_0.attention.qkv.weight"
 
+FREQUENCY_BIAS = 0.5  # anything from 0.3 to 1 works as well
+
 
 def weight_shapes(config: ModelConfig, task: Task | None = None) -> dict[str, tuple[int, ...]]:
     width, hidden = config.width, config.hidden_width
@@ -59,6 +61,23 @@ def initial_weights(
             fresh = np.full(missing, name.endswith("weight"), np.float32)
         weights[name] = np.concatenate([known, fresh]) if len(fresh) else known
     return weights
+
+
+def start_at_frequencies(weights: Weights, config: ModelConfig, shares: NDArray) -> None:
+    """Change new `weights` so that they predict each token with its share of the corpus.
+
+    Frequencies are the first thing that a model learns, and GPT has no output bias to hold them.
+    Left alone, every sublayer learns to add one large vector to all positions. In a post-LN model
+    each LayerNorm then shrinks what tells the tokens apart, until no gradient gets through and
+    the loss stalls. Here the last LayerNorm's bias and the head make that output bias between
+    them, which leaves the sublayers nothing to gain.
+    """
+    last_norm = "final_norm" if config.norm == "pre" else f"blocks_{config.layers - 1}.mlp_norm"
+    head = weights["token_embedding.weight" if config.tied_head else "head.weight"]
+    logits = np.log(shares) - np.log(shares).mean()
+    # A normalized vector sums to 0, so a row's mean meets only the bias.
+    weights[f"{last_norm}.bias"] += FREQUENCY_BIAS
+    head += logits[:, None] / (FREQUENCY_BIAS * config.width) - head.mean(axis=1, keepdims=True)
 
 
 def check_shapes(

@@ -61,6 +61,7 @@ class GPT(nn.Module):
         super().__init__()
         self.config, self.task = config, task
         self.lines = False  # trained on one example a line, which sampling has to know
+        self.positions = config.context  # how many of them training reached
         self.token_embedding = nn.Embedding(config.vocab_size, config.width)
         self.position_embedding = nn.Embedding(config.context, config.width)
         self.dropout = nn.Dropout(config.dropout_rate("embedding"))

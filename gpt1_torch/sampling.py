@@ -1,5 +1,6 @@
 """Sampling with no cache: the whole window goes through the network for every token."""
 
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -28,9 +29,10 @@ def generate(
 ) -> str:
     """A continuation; for a seed, the one that gpt1_jax draws. `lines` overrides the run's."""
     lines = network.lines if lines is None else lines
-    options, rules = Sampling(**settings), TextRules(network.config, tokenizer, lines)
+    device, context = network.token_embedding.weight.device, network.positions
+    rules = TextRules(replace(network.config, context=context), tokenizer, lines)
+    options = Sampling(**settings)
     require(options.num_beams == options.num_samples == 1, "The reference draws one sample.")
-    device, context = network.token_embedding.weight.device, network.config.context
     ids = rules.encode_prompt(prompt)
     window, text = ids, Continuation(rules, ids, options.stop)
     [stream], banned = random_streams([ids], options.seed), torch.tensor(rules.banned())

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from gpt1_jax import runtime
 from gpt1_jax.cli.arguments import parse_config
-from gpt1_jax.cli.display import progress, run_command, say
+from gpt1_jax.cli.display import run_command, say
 from gpt1_jax.config import Config, require
 from gpt1_jax.data.batching import Layout
 from gpt1_jax.data.datasets import Dataset
@@ -21,7 +21,10 @@ from gpt1_jax.memory import activation_bytes, host_memory, require_weights_fit, 
 from gpt1_jax.storage.charts import plot_loss
 from gpt1_jax.storage.run_folder import Record, best_validation, is_out_of_patience
 from gpt1_jax.storage.stored_model import write_weights
-from gpt1_jax.training.job import Job, pretraining_job
+from gpt1_jax.training import auto
+from gpt1_jax.training.job import Job
+from gpt1_jax.training.pretraining import pretraining_job
+from gpt1_jax.training.progress import displayed
 from gpt1_torch.gpt import GPT
 from gpt1_torch.losses import IGNORED, lm_loss
 from gpt1_torch.optimizer import Optimizer, schedule
@@ -73,11 +76,12 @@ def train(
     loss_of: Callable = lm_loss,
 ) -> Path:
     """`loss_of` may be a compiled `lm_loss`."""
-    job = pretraining_job(config)
+    require(not config.train.minutes, "Only gpt1 train has train.minutes. Give train.steps.")
+    device = "cuda" if torch.cuda.is_available() else "cpu"
+    job = pretraining_job(config, auto.GPU if device == "cuda" else auto.CPU, "torch")
     folder, order, settings = job.folder("torch"), job.order(), job.config.train
     require(not folder.has_weights(), f"{folder.path} already holds a run. Choose another --out.")
     require_weights_fit(job.config.model)
-    device = "cuda" if torch.cuda.is_available() else "cpu"
     has_bfloat16 = device == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False)
     bfloat16 = has_bfloat16 if settings.precision == "auto" else settings.precision == "bfloat16"
     memory = torch.cuda.mem_get_info()[1] if device == "cuda" else host_memory()
@@ -136,7 +140,7 @@ def main(argv: Sequence[str], loss_of: Callable = lm_loss) -> int:
         config, flags = parse_config("train", argv)
         require(not flags["dry_run"], "Only gpt1 train has --dry_run.")
         runtime.keep_freed_memory()
-        with progress() as on_step:
+        with displayed() as on_step:
             folder = train(config, on_step, loss_of)
         print(folder)
         say(f"Next: gpt1 generate {folder}")

@@ -35,5 +35,5 @@ def load(name: str | os.PathLike) -> tuple[GPT, Tokenizer]:
     """Open a run folder, a Hugging Face format folder or a model on the hub."""
     stored = read_model(name)
     network = from_weights(stored.config, stored.weights, stored.task)
-    network.lines = stored.lines
+    network.lines, network.positions = stored.lines, stored.usable_context
     return network, stored.tokenizer

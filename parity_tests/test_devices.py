@@ -11,8 +11,8 @@ import pytest
 from gpt1_jax.batch import Batch
 from gpt1_jax.config import dotted, nested
 from gpt1_jax.data.batching import Layout, Order, StepBatches
-from gpt1_jax.data.corpus import Split
 from gpt1_jax.data.datasets import text_dataset
+from gpt1_jax.data.splits import Split
 from gpt1_jax.model.backend import Backend
 from gpt1_jax.model.gpt import GPT
 from gpt1_jax.model.losses import Objective
@@ -40,7 +40,7 @@ def test_four_devices_equal_one(way, lines):
     cpus, rng = jax.devices("cpu"), np.random.default_rng(0)
     assert len(cpus) == 4
     ends = np.cumsum(rng.integers(2, 20, 80))
-    split = Split(rng.integers(SMALL.vocab_size, size=ends[-1]), ends if lines else None)
+    split = Split(rng.integers(SMALL.vocab_size, size=ends[-1]), ends, lines)
     dataset = text_dataset(split, SMALL.context, wrap=True)
     order = Order(dataset, 11, seed=0)  # which four devices do not divide
 

@@ -11,8 +11,8 @@ import gpt1_jax
 from gpt1_jax.batch import Batch
 from gpt1_jax.config import dotted
 from gpt1_jax.data.batching import Layout, Order, StepBatches
-from gpt1_jax.data.corpus import Split
 from gpt1_jax.data.datasets import text_dataset
+from gpt1_jax.data.splits import Split
 from gpt1_jax.inference.sampling import Sampler
 from gpt1_jax.model.backend import Backend, choose_backend
 from gpt1_jax.model.gpt import GPT
@@ -31,7 +31,7 @@ CONFIG = replace(SMALL, width=128, heads=2, context=256)
 def test_loss_and_gradients(packed, precision, remat, tolerance):
     rng = np.random.default_rng(0)
     ends = np.cumsum(rng.integers(2, 150, 30))
-    split = Split(rng.integers(CONFIG.vocab_size, size=ends[-1]), ends if packed else None)
+    split = Split(rng.integers(CONFIG.vocab_size, size=ends[-1]), ends, packed)
     dataset = text_dataset(split, CONFIG.context)
     batch = StepBatches(dataset, Order(dataset, 5, 0), Layout(4, slices=1))(0).map(lambda x: x[0])
     params, _ = both(CONFIG)

@@ -9,8 +9,8 @@ import gpt1_jax
 import gpt1_torch
 from gpt1_jax.config import OptimConfig, dotted
 from gpt1_jax.data.batching import Layout, Order, StepBatches
-from gpt1_jax.data.corpus import Split
 from gpt1_jax.data.datasets import text_dataset
+from gpt1_jax.data.splits import Split
 from gpt1_jax.model.backend import Backend
 from gpt1_jax.model.gpt import GPT
 from gpt1_jax.model.losses import Objective
@@ -32,7 +32,7 @@ def test_float64_trajectory(name, schedule, lines):
     rng = np.random.default_rng(0)
     ends = np.cumsum(rng.integers(2, 20, 80))
     tokens = rng.zipf(1.5, ends[-1]) % SMALL.vocab_size
-    dataset = text_dataset(Split(tokens, ends if lines else None), SMALL.context, wrap=True)
+    dataset = text_dataset(Split(tokens, ends, lines), SMALL.context, wrap=True)
     order = Order(dataset, 7, seed=0)
     batches = StepBatches(dataset, order, Layout(slices=3))
     config = OptimConfig(

@@ -2,8 +2,8 @@ import numpy as np
 import pytest
 
 from gpt1_jax.data.batching import Layout, Order, StepBatches, batches_in_order
-from gpt1_jax.data.corpus import Split
 from gpt1_jax.data.datasets import Example, Examples, Windows, text_dataset
+from gpt1_jax.data.splits import Split
 
 
 def counted(batch):
@@ -25,7 +25,7 @@ def test_evaluation_counts_each_token_once(seed):
     ends = np.cumsum(rng.integers(1, 40, rng.integers(2, 300)))
     tokens, window = np.arange(ends[-1]), int(rng.integers(1, 30))
     for line_ends, first in (None, 1), (ends, 0):
-        dataset = text_dataset(Split(tokens, line_ends), window)
+        dataset = text_dataset(Split(tokens, line_ends, line_ends is not None), window)
         batches = [batch for _, batch in batches_in_order(dataset, Layout(2, 300))]
         assert sorted(sum(map(counted, batches), [])) == list(range(first, len(tokens)))
         assert len({batch.ids.shape for batch in batches}) == 1
@@ -54,7 +54,7 @@ def test_hosts_share_a_step():
 def test_a_gpu_gets_one_shape_of_whole_tiles():
     rng = np.random.default_rng(0)
     ends = np.cumsum(rng.integers(2, 150, 3000))
-    dataset = text_dataset(Split(rng.integers(50, size=ends[-1]), ends), 512)
+    dataset = text_dataset(Split(rng.integers(50, size=ends[-1]), ends, True), 512)
     order = Order(dataset, 32, seed=0)
     batches = StepBatches(dataset, order, Layout(slice_tokens=2**15, one_shape=True))
     [shape] = {batches(step).ids.shape for step in range(200)}

@@ -57,8 +57,8 @@ from gpt1_jax.settings import UNUSED_BY
         ("finetune RUN --show 1 --dry_run", "not both"),
         ("prepare --out corpus --data.window 8", "Give it to train"),
         ("train --task.name sst2", "for finetune"),
-        ("train --data.vocab_size 500", "needs data.tokenizer bpe"),
-        ("train --optim.muon_lr 0.1", "needs optim.name muon"),
+        ("train --config quickstart --data.vocab_size 500", "needs data.tokenizer bpe"),
+        ("train --config quickstart --optim.muon_lr 0.1", "needs optim.name muon"),
         ("eval RUN --data short.txt --task sst2 --stride 2", "running text"),
         ("eval RUN --data short.txt --text a b", "one column"),
         ("generate RUN --splitting huggingface", "keeps its own tokenizer"),
@@ -99,9 +99,9 @@ def test_help(gpt1, capsys, command):
 
 
 def test_a_notice_is_given_once(gpt1, tmp_path):
-    (tmp_path / "a.txt").write_text("A naïve café’s charm. " * 20, "cp1252")
+    (tmp_path / "a.txt").write_text("Иван утром пошёл к реке и долго смотрел на воду.", "cp1251")
     status, _, log = gpt1("prepare", "--data.path", "a.txt", "--out", "corpus")
-    assert (status, log.count("as cp1252")) == (0, 1)
+    assert (status, log.count("as cp1251")) == (0, 1)
 
 
 def test_version(gpt1):
@@ -132,7 +132,7 @@ def test_generate_prints_the_prompt_and_what_python_returns(gpt1, trained, promp
 
 
 def test_prepare_then_dry_run_then_eval(gpt1, trained, corpus_file, tmp_path):
-    assert gpt1("prepare", "--data.path", corpus_file, "--out", "corpus")[0] == 0
+    assert gpt1("prepare", "--data.path", corpus_file, config="quickstart", out="corpus")[0] == 0
     status, printed, _ = gpt1("train", "--data.path", "corpus", "--dry_run")
     assert status == 0 and all(
         word in printed for word in ("parameters", "FLOPs", "memory", "time")
@@ -144,7 +144,7 @@ def test_prepare_then_dry_run_then_eval(gpt1, trained, corpus_file, tmp_path):
 
 
 def test_an_unused_card_is_reported(monkeypatch, capsys, gpt1, trained):
-    monkeypatch.setattr(runtime, "_has_nvidia_card", lambda: True)
+    monkeypatch.setattr(runtime, "has_nvidia_card", lambda: True)
     monkeypatch.setattr("jax.default_backend", lambda: "cpu")
     for name in "JAX_PLATFORMS", "CUDA_VISIBLE_DEVICES":
         monkeypatch.delenv(name, raising=False)

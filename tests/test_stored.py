@@ -36,6 +36,15 @@ def test_an_interrupted_run_resumes_by_its_original_command(gpt1, interrupted, n
     assert set(interrupted.rglob("config.yaml")) == before
 
 
+def test_a_stored_run_is_taken_by_no_other_command(gpt1, interrupted):
+    words = shlex.split(INTERRUPTED["default"]["command"])
+    assert "Resuming" not in gpt1(*words, "--config", "auto")[2]
+    assert "Resuming" not in gpt1(*words, "--train.seed", 1)[2]
+    (interrupted / "story.txt").write_text((interrupted / "story.txt").read_text() + "the")
+    assert "Resuming" not in gpt1(*words)[2]
+    assert len(RunFolder(interrupted / INTERRUPTED["default"]["folder"]).records()) == 3
+
+
 def test_what_format_1_stored_still_opens_and_resumes(tmp_path, monkeypatch):
     # Masks are no part of the format. The first release resumed to these losses with none drawn.
     monkeypatch.setattr("gpt1_jax.model.dropout.is_kept", lambda row, column, rate: True)

@@ -42,7 +42,8 @@ def test_any_valid_utf8_is_utf8(read, text):
 @pytest.mark.parametrize(
     ("text", "encoding"),
     [(ENGLISH, name) for name in ("utf-8-sig", "utf-16", "cp1252")]
-    + [(CHINESE, name) for name in ("utf-8-sig", "utf-16", "gb18030")],
+    + [(CHINESE, name) for name in ("utf-8-sig", "utf-16", "gb18030")]
+    + [("Иван утром пошёл к реке и долго смотрел на воду.", "cp1251")],
     ids=lambda value: value[:9],
 )
 def test_encodings_are_told_apart(read, text, encoding):
@@ -90,7 +91,12 @@ def test_real_texts_saved_in_other_encodings(read, data_dir, encoding):
         paths.append(data_dir / "poems/wujue_punctuated.txt")
     for path in paths:
         text = path.read_text("utf-8-sig")
-        assert read(text.encode(encoding)) == text
+        if encoding == "gb18030" and text[:7].isascii():  # only its quotation marks are not ASCII
+            with pytest.raises(UserError, match="unsure.*--data.encoding"):
+                read(text.encode(encoding))
+            assert read(text.encode(encoding), encoding) == text
+        else:
+            assert read(text.encode(encoding)) == text
 
 
 @pytest.mark.parametrize("word", ["天", "郡斋", "箫鼓", "萧疏洞草色"])

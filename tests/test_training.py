@@ -1,14 +1,18 @@
+import shutil
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
 import pytest
+from scipy.special import softmax
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 import gpt1_jax
 from gpt1_jax import RunError, UserError, load_config
+from gpt1_jax.config import nested
 from gpt1_jax.storage.run_folder import RunFolder
-from gpt1_jax.storage.stored_model import read_weights
-from gpt1_jax.training.job import pretraining_job
+from gpt1_jax.storage.stored_model import read_weights, write_weights
+from gpt1_jax.training.pretraining import pretraining_job
 
 
 def test_the_run_folder(trained, tiny):
@@ -48,6 +52,7 @@ def test_extending_on_another_layout(gpt1, tiny, run_copy):
 def test_early_stopping_keeps_the_best(tiny, tmp_path):
     (tmp_path / "val.txt").write_text("zq" * 50)  # which training only makes less likely
     changes = {"data.val_path": tmp_path / "val.txt", "train.eval_every": 2, "train.patience": 3}
+    changes["train.frequency_init"] = False
     model = gpt1_jax.train(tiny | changes | {"out": tmp_path / "run"})
     folder = RunFolder(tmp_path / "run")
     assert len(folder.records()) == 8 and folder.checkpoints.steps() == [2, 6, 8]
@@ -87,6 +92,103 @@ def test_another_run_is_refused(tiny, run_copy, change, shown):
     assert before == {path: path.read_bytes() for path in run_copy.rglob("*") if path.is_file()}
 
 
+@pytest.mark.parametrize("name", ["run[2]", "[a]/r*n?", "#1 春 %20"])
+def test_a_run_may_have_any_name(tiny, run_copy, tmp_path, name):
+    moved = shutil.copytree(run_copy, tmp_path / "moved" / name)
+    for out, steps in (tmp_path / name, 20), (moved, 22):
+        gpt1_jax.train(tiny | {"out": out, "train.steps": steps})
+        assert RunFolder(out).checkpoints.read(steps)["step"] == steps
+
+
+@pytest.mark.parametrize("is_recorded", [True, False])
+def test_the_best_weights_stay_until_they_are_beaten(gpt1, tiny, tmp_path, is_recorded):
+    (tmp_path / "val.txt").write_text("zq" * 50)  # which training only makes less likely
+    settings = tiny | {"data.val_path": "val.txt", "train.eval_every": 2, "out": "run"}
+    settings["train.frequency_init"] = False
+    gpt1("train", **settings | {"train.steps": 8})
+    folder = RunFolder(tmp_path / "run")
+    best = read_weights(folder.weights_file)
+    if not is_recorded:  # as the first release wrote it
+        write_weights(best, folder.weights_file)
+    for step in folder.checkpoints.steps()[:-1]:
+        shutil.rmtree(folder.checkpoints.folder / str(step))
+    assert "Best validation at step 2:" in gpt1("train", **settings | {"train.steps": 12})[2]
+    np.testing.assert_equal(read_weights(folder.weights_file), best)
+
+
+def test_better_weights_replace_them(tiny, run_copy):
+    gpt1_jax.train(tiny | {"out": run_copy, "train.steps": 40})
+    folder = RunFolder(run_copy)
+    np.testing.assert_equal(read_weights(folder.weights_file), folder.checkpoints.read_weights(40))
+
+
+def test_a_copy_of_a_runs_config_is_left_alone(gpt1, run_copy, tmp_path):
+    (tmp_path / "mine").mkdir()
+    config = "# my notes\n" + (run_copy / "config.yaml").read_text()
+    for name, text in ("config.yaml", config), ("tokenizer.json", "my own"):
+        (tmp_path / "mine" / name).write_text(text)
+        status, _, log = gpt1("train", config="mine/config.yaml", out="mine")
+        assert status == 2 and "left as it is" in log
+        assert (tmp_path / "mine" / name).read_text() == text
+
+
+def test_a_start_that_failed_may_be_made_again(gpt1, tiny):
+    assert gpt1("train", **tiny | {"optim.lr": 1e9, "optim.weight_decay": 1e3}, out="run")[0] == 1
+    assert gpt1("train", **tiny, out="run")[0] == 0
+
+
+def test_positions_that_training_never_reached_are_never_used(tiny, corpus_file, tmp_path):
+    (tmp_path / "val.txt").write_text(corpus_file.read_text()[:600])
+    changes = {"data.window": 8, "data.val_path": tmp_path / "val.txt", "out": tmp_path / "run"}
+    model = gpt1_jax.train(tiny | changes)
+    table = model.params["position_embedding"]["weight"].at[8:].set(np.nan)
+    spoilt = replace(model, params=model.params | {"position_embedding": {"weight": table}})
+    best = RunFolder(tmp_path / "run").published()
+    scores = spoilt.evaluate(tmp_path / "val.txt")
+    assert scores["loss"] == pytest.approx(best["val_loss"], rel=1e-5)
+    assert scores["bits_per_byte"] == pytest.approx(best["val_bits_per_byte"], rel=1e-5)
+    assert np.isfinite(spoilt.score("the cat sat on a mat. the dog ran")).all()
+    assert spoilt.generate("the", seed=0) == model.generate("the", seed=0)
+    model.export(tmp_path / "export")
+    assert gpt1_jax.load(tmp_path / "export").config.context == 8
+
+
+def test_prediction_cuts_texts_where_finetuning_did(trained, tmp_path):
+    (tmp_path / "t.csv").write_text(
+        "text,label\n" + "the cat sat on a mat,a\nthe dog ran off,b\n" * 5
+    )
+    task = {"task.name": "classification", "task.train": tmp_path / "t.csv", "data.window": 10}
+    classifier = gpt1_jax.finetune(trained, task | {"train.steps": 2, "out": tmp_path / "run"})
+    (tmp_path / "new.csv").write_text("text\nthe cat sat on a mat\nthe cat hid")
+    first, second = classifier.predict(tmp_path / "new.csv")
+    assert first["probabilities"] == pytest.approx(second["probabilities"], abs=1e-6)
+
+
+def test_continuing_learns_new_characters(trained, tmp_path):
+    (tmp_path / "a.txt").write_text("燕子来了。the cat sat.\n" * 40)
+    settings = {"init": trained.name, "data.path": tmp_path / "a.txt", "out": tmp_path / "run"}
+    model = gpt1_jax.train(settings)
+    assert model.config.vocab_size == trained.config.vocab_size + 5
+    assert model.tokenizer.encode("the cat") == trained.tokenizer.encode("the cat")
+    assert model.evaluate(tmp_path / "a.txt")["unknown_tokens"] == 0
+
+
+@pytest.mark.parametrize("norm, tied", [("post", True), ("pre", False)])
+def test_a_new_model_starts_at_the_tokens_frequencies(tiny, norm, tied):
+    changes = {"model.norm": norm, "model.tied_head": tied, "model.init_std": 1e-4}
+    job = pretraining_job(load_config(None, tiny | changes))
+    params = nested(job.take_initial_weights())
+    logits = gpt1_jax.apply(gpt1_jax.GPT(job.config.model), params, np.array([[3, 4, 5]]))
+    np.testing.assert_allclose(softmax(logits[0], axis=-1), [job.counts.shares] * 3, rtol=0.02)
+
+
+@pytest.mark.parametrize("steps, status", [(199, 0), (200, 1)])
+def test_a_run_that_learns_nothing_fails(gpt1, tiny, steps, status):
+    changes = {"optim.lr": 1e-9, "train.steps": steps, "train.eval_every": steps}
+    result = gpt1("train", **tiny | changes)
+    assert result[0] == status and ("no better than counting" in result[2]) == bool(status)
+
+
 def test_someones_files_are_left_alone(tiny, tmp_path):
     (tmp_path / "config.yaml").write_text("model: {layers: 2}")
     with pytest.raises(UserError, match="other files"):
@@ -98,7 +200,7 @@ def test_someones_files_are_left_alone(tiny, tmp_path):
 def test_a_damaged_checkpoint_is_set_aside(gpt1, tiny, run_copy, damage):
     weights = read_weights(run_copy / "model.safetensors")
     files = [path for path in (run_copy / "checkpoints" / "20").rglob("*") if path.is_file()]
-    for file in (file for file in files if file.stat().st_size > 20_000):
+    for file in (file for file in files if file.stat().st_size > 4000):
         content = np.fromfile(file, np.uint8)
         content[::500] ^= 1
         content[: None if damage == "flipped" else 100].tofile(file)

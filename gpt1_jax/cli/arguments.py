@@ -44,17 +44,17 @@ def parse_config(command: str, argv: Sequence[str]) -> tuple[Config, dict[str, A
     """The config of train, finetune or prepare, and the flags that are no part of it."""
     parser = _parser(command)
     is_task = command == "finetune"
-    preset = "finetune" if is_task else "quickstart"
     if is_task:
         parser.add_argument("MODEL", type=str, help=MODEL_HELP)
         config_help = "A YAML file of changes to the defaults below, which are the paper's recipe."
     else:
         presets = ", ".join(name for name in preset_names() if name != "finetune")
         config_help = (
-            f"A YAML file or a preset: {presets}. The defaults below are {preset}'s. "
-            "What another leaves out is as in the paper."
+            f"A YAML file or a preset: {presets}. Null is auto with --data.path, which sizes the "
+            "run to the text; continue with --init; else demo. The defaults below hold for what "
+            "a preset or a file leaves out."
         )
-    parser.add_argument("--config", type=str, default=preset, help=config_help)
+    parser.add_argument("--config", type=str, default=None, help=config_help)
     unused = UNUSED_BY[command]
     if command == "prepare":
         parser.add_argument("--out", type=str, required=True, help="The folder to write.")
@@ -67,10 +67,9 @@ def parse_config(command: str, argv: Sequence[str]) -> tuple[Config, dict[str, A
     for name in sorted(SECTIONS, key=lambda name: name != "task"):
         title = "Reading the table" if is_task and name == "data" else None
         parser.add_fields(SECTIONS[name], f"{name}.", TASK_FLAGS, unused, title)
-    known = dict(parser.get_defaults().items())
-    parser.set_defaults({key: v for key, v in read_settings(preset).items() if key in known})
-
-    if is_task:  # the parser would take these two for whole sections
+    if is_task:
+        parser.set_defaults(read_settings("finetune"))
+        # The parser would take these two for whole sections.
         argv = [re.sub(r"^--(task|train)(?==|$)", _task_flag, word) for word in argv]
     require_used(_flag_names(argv), command)
     given = _parse(parser, argv, defaults=False)

@@ -5,6 +5,7 @@ import os
 import shlex
 import shutil
 import sys
+import time
 from collections.abc import Sequence
 from dataclasses import asdict
 from pathlib import Path
@@ -13,11 +14,12 @@ from typing import Any
 import gpt1_jax
 from gpt1_jax import runtime
 from gpt1_jax.cli.arguments import COMMANDS, parse_config, parse_model_command
-from gpt1_jax.cli.display import progress, run_command, say
+from gpt1_jax.cli.display import run_command, say
 from gpt1_jax.config import Config, require
 from gpt1_jax.options import Sampling
+from gpt1_jax.training.progress import displayed
 
-SAMPLE_TOKENS = 300
+SAMPLE_TOKENS, SAMPLE_LINES = 200, 6
 
 
 def console(*command: str) -> int:
@@ -54,6 +56,7 @@ def _dispatch(command: str, argv: list[str]) -> None:
 
 
 def _train(command: str, config: Config, flags: dict[str, Any]) -> None:
+    started = time.monotonic()
     if flags["show"]:
         _show_examples(config, flags["show"])
         return
@@ -62,27 +65,34 @@ def _train(command: str, config: Config, flags: dict[str, Any]) -> None:
         for name, value in gpt1_jax.estimate(config).items():
             print(f"{name:17}{value}")
         return
-    with progress() as on_step:
-        if command == "train":
-            model = gpt1_jax.train(config, on_step)
-        else:
-            model = gpt1_jax.finetune(config.init, config, on_step)
-    if not runtime.is_first_host():
+    if command == "finetune":
+        folder = gpt1_jax.finetune(config.init, config).name
+        if runtime.is_first_host():
+            print(folder)
+            say(f"Next: {_program()} predict {shlex.quote(folder)} --data FILE")
         return
-    folder = shlex.quote(model.name)
-    if model.task:
-        print(model.name)
-        say(f"Next: {_program()} predict {folder} --data FILE")
-        return
-    say("A sample:\n")
+
+    from gpt1_jax.api import pretrain
+
+    with displayed() as display:
+        model, verdict = pretrain(config, display, started)
+    if runtime.is_first_host():
+        say("A sample:\n")
+        print(_sample(model, config.train.seed), flush=True)
+        say(f"\n{verdict}\nNext: {_program()} generate {shlex.quote(str(model.name))}")
+
+
+def _sample(model: Any, seed: int) -> str:
+    """Lines are drawn one by one, as a batch of them would take another compilation."""
+    seeds = range(seed, seed + (SAMPLE_LINES if model.lines else 1))
     tokens = min(SAMPLE_TOKENS, 4 * model.config.context)
-    print(model.generate(max_new_tokens=tokens, seed=config.train.seed)[0].strip("\n"), flush=True)
-    say(f"\nNext: {_program()} generate {folder}")
+    texts = [model.generate(max_new_tokens=tokens, seed=each)[0] for each in seeds]
+    return "\n".join(text.strip("\n") for text in texts)
 
 
 def _show_examples(config: Config, count: int) -> None:
     from gpt1_jax.storage.models import read_model
-    from gpt1_jax.training.job import finetuning_job
+    from gpt1_jax.training.finetuning import finetuning_job
 
     for line in finetuning_job(read_model(str(config.init)), config).show_examples(count):
         print(line)
@@ -90,10 +100,16 @@ def _show_examples(config: Config, count: int) -> None:
 
 def _prepare(config: Config) -> None:
     from gpt1_jax.data.prepare import prepare
+    from gpt1_jax.data.sources import find_sources
     from gpt1_jax.storage.models import read_tokenizer
+    from gpt1_jax.training import auto
 
     out = Path(str(config.out)).expanduser()
-    print(prepare(config.data, read_tokenizer(config.data.tokenizer), out))
+    sources = find_sources(config.data)
+    if config.preset == "auto":
+        hardware = auto.GPU if runtime.has_nvidia_card() else auto.CPU
+        config = auto.choose_reading(config, sources, hardware.usual_work)
+    print(prepare(config.data, read_tokenizer(config.data.tokenizer), out, sources))
     say(f"Next: {_program()} train --data.path {shlex.quote(str(out))}")
 
 

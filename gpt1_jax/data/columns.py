@@ -5,8 +5,9 @@ from collections.abc import Iterable, Sequence
 from dataclasses import replace
 
 from gpt1_jax.config import Task, TaskConfig, TaskShape, require
+from gpt1_jax.data.delimited import NUMBER, name_key
 from gpt1_jax.data.known_tasks import KNOWN_TASKS, KnownTask, Layout, layouts_like
-from gpt1_jax.data.tables import NUMBER, Table, name_key
+from gpt1_jax.data.tables import Table
 from gpt1_jax.errors import UserError
 
 # Names are compared as `name_key` gives them.

@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from gpt1_jax.batch import Batch, Labels
-from gpt1_jax.data.corpus import Split
+from gpt1_jax.data.splits import Split, Tokens
 
 Row = Sequence[int]  # the items in one row; an empty row is padding
 
@@ -15,7 +15,7 @@ Row = Sequence[int]  # the items in one row; an empty row is padding
 class Windows:
     """Running text. An item is the offset at which a window starts, and fills a row."""
 
-    def __init__(self, tokens: NDArray, length: int, wrap: bool = False) -> None:
+    def __init__(self, tokens: Tokens, length: int, wrap: bool = False) -> None:
         """With `wrap` the text is a ring, so that every epoch can cut it at other places."""
         self.tokens, self.wrap = tokens, wrap
         self.length = min(length, len(tokens) - 1)
@@ -131,13 +131,13 @@ class Lines:
     """A corpus's lines, read when asked for. One longer than the window becomes several."""
 
     def __init__(self, split: Split, window: int) -> None:
-        assert split.line_ends is not None
+        assert split.ends is not None
         self.tokens = split.tokens
-        starts = np.concatenate([[0], split.line_ends[:-1]])
-        is_long = split.line_ends - starts > window
-        long_lines = zip(starts[is_long], split.line_ends[is_long])
+        starts = np.concatenate([[0], split.ends[:-1]])
+        is_long = split.ends - starts > window
+        long_lines = zip(starts[is_long], split.ends[is_long])
         cuts = [np.arange(start + window, end, window) for start, end in long_lines]
-        self.bounds = np.sort(np.concatenate([[0], split.line_ends, *cuts]), kind="stable")
+        self.bounds = np.sort(np.concatenate([[0], split.ends, *cuts]), kind="stable")
         self.sizes = np.diff(self.bounds).astype(np.int32) + 1
 
     def __getitem__(self, index: int) -> Example:
@@ -150,6 +150,6 @@ Dataset = Windows | Examples
 
 
 def text_dataset(split: Split, window: int, wrap: bool = False) -> Dataset:
-    if split.line_ends is None:
+    if not split.is_lines:
         return Windows(split.tokens, window, wrap)
     return Examples(Lines(split, window))

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from typing import get_args
 
 from gpt1_jax.config import Metric, TaskShape
-from gpt1_jax.data.tables import name_key
+from gpt1_jax.data.delimited import name_key
 from gpt1_jax.errors import UserError
 
 

@@ -1,49 +1,110 @@
-"""JSON Lines and Parquet as streams of records, for corpora and tables alike."""
+"""The one reader of records, for corpora and tables alike: JSON, Parquet, CSV and TSV."""
 
 import json
-from collections.abc import Iterable, Iterator
+import re
+from collections.abc import Iterable, Iterator, Set
 from contextlib import contextmanager
+from dataclasses import dataclass
+from itertools import chain
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
+from gpt1_jax.data.delimited import Header, read_header, read_rows
+from gpt1_jax.data.text import encoding_of, first_bytes, open_text
 from gpt1_jax.errors import UserError
 
-KINDS = {".jsonl": "jsonl", ".ndjson": "jsonl", ".parquet": "parquet", ".pq": "parquet"}
+Kind = Literal["text", "json", "parquet", "delimited"]
+Place = int | str  # a line number, or words such as "row 3"
+Record = dict[str, Any]
+
+KIND_BY_SUFFIX: dict[str, Kind] = {
+    **dict.fromkeys([".json", ".jsonl", ".ndjson"], "json"),
+    **dict.fromkeys([".parquet", ".pq"], "parquet"),
+    **dict.fromkeys([".csv", ".tsv"], "delimited"),
+}
+# An object's first key, alone or at the start of an array.
+JSON_START = re.compile(r'\s*(\[\s*)?\{\s*"(?:[^"\\\n]|\\.)*"\s*:')
+
+
+@dataclass(frozen=True)
+class DataFile:
+    path: Path
+    kind: Kind
+    encoding: str | None = None  # Parquet has none
+    header: Header | None = None  # of a delimited file
+
+    def as_delimited(self, names: Set[str], numbered: bool = False) -> "DataFile":
+        """The same file as rows of cells. `read_header` explains the two hints."""
+        header = read_header(self.path, self.encoding, names, numbered)
+        return DataFile(self.path, "delimited", self.encoding, header)
+
+    def records(self, columns: list[str] | None = None) -> Iterator[tuple[Place, Record]]:
+        """Each record and its place. A Parquet file reads only `columns`, if they are given."""
+        if self.header:
+            rows = read_rows(self.path, self.encoding, self.header)
+            yield from ((number, dict(zip(self.header.columns, row))) for number, row in rows)
+        elif self.kind == "parquet":
+            with _open_parquet(self.path) as table:
+                batches = table.iter_batches(256, columns=columns)
+                yield from _numbered(self.path, (r for b in batches for r in b.to_pylist()))
+        else:
+            with open_text(self.path, self.encoding) as lines:
+                yield from _json_records(self.path, lines)
+
+
+def identify(path: Path, encoding: str | None = None) -> DataFile:
+    """JSON and Parquet are known by their content, whatever the file is called."""
+    kind = KIND_BY_SUFFIX.get(suffix_of(path), "text")
+    if kind == "parquet" or first_bytes(path, 5) == b"PAR1\x15":
+        return DataFile(path, "parquet")
+    encoding = encoding_of(path, encoding)
+    with open_text(path, encoding) as file:
+        return DataFile(path, "json" if JSON_START.match(file.read(4096)) else kind, encoding)
 
 
 def suffix_of(path: Path) -> str:
     return Path(path.name.lower().removesuffix(".gz")).suffix
 
 
-def file_kind(path: Path) -> str:
-    return KINDS.get(suffix_of(path), "text")
+def describe_place(path: Path, place: Place) -> str:
+    return f"{path}, {f'line {place}' if isinstance(place, int) else place}"
 
 
-def json_lines(path: Path, lines: Iterable[str]) -> Iterator[tuple[int, dict[str, Any]]]:
-    """The object on each line that is not blank, with the line's number."""
-    for number, line in enumerate(lines, 1):
-        if line.strip():
-            yield number, as_record(parse_json(line, path, number), path, f"line {number}")
+def _json_records(path: Path, lines: Iterable[str]) -> Iterator[tuple[Place, Record]]:
+    """An object on each line is streamed. An array, or one object over many lines, is held."""
+    filled = ((number, line) for number, line in enumerate(lines, 1) if line.strip())
+    number, first = next(filled, (0, ""))
+    if first.lstrip().startswith("[") or first.rstrip().endswith(("{", "[", ",")):
+        document = _parse_json("\n" * (number - 1) + first + "".join(lines), path)
+        yield from _numbered(path, document if isinstance(document, list) else [document])
+    elif first:
+        for number, line in chain([(number, first)], filled):  # noqa: B020
+            yield number, _as_record(_parse_json(line, path, number), path, number)
 
 
-def parse_json(text: str, path: Path, line: int | None = None) -> Any:
+def _parse_json(text: str, path: Path, line: int | None = None) -> Any:
     try:
         return json.loads(text.lstrip("\ufeff"))  # joined files may each bring a BOM
     except json.JSONDecodeError as error:
         raise UserError(
             f"{path}, line {line or error.lineno} is not JSON ({error.msg}). "
-            "Write one object a line."
+            "Write one object a line, or one array of objects."
         ) from error
 
 
-def as_record(value: Any, path: Path, place: str) -> dict[str, Any]:
+def _numbered(path: Path, values: Iterable[Any]) -> Iterator[tuple[Place, Record]]:
+    for number, value in enumerate(values, 1):
+        yield f"row {number}", _as_record(value, path, f"row {number}")
+
+
+def _as_record(value: Any, path: Path, place: Place) -> Record:
     if not isinstance(value, dict):
-        raise UserError(f'{path}, {place} is not an object such as {{"text": ...}}.')
+        raise UserError(f'{describe_place(path, place)} is not an object such as {{"text": ...}}.')
     return value
 
 
 @contextmanager
-def open_parquet(path: Path) -> Iterator[Any]:
+def _open_parquet(path: Path) -> Iterator[Any]:
     import pyarrow.parquet  # slow to import, and few runs need it
 
     try:

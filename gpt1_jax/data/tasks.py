@@ -16,8 +16,9 @@ from typing import Any
 
 from gpt1_jax.config import Task, TaskConfig, require
 from gpt1_jax.data import columns
+from gpt1_jax.data.delimited import NUMBER
 from gpt1_jax.data.known_tasks import KnownTask, known_task
-from gpt1_jax.data.tables import NUMBER, Table, read_table
+from gpt1_jax.data.tables import Table, read_table
 from gpt1_jax.errors import UserError
 from gpt1_jax.wording import counted
 

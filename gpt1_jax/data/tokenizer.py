@@ -68,13 +68,16 @@ class Tokenizer:
     def for_task(self, texts: Iterable[str]) -> "Tokenizer":
         """A copy with the three task tokens and, if it is one of characters, those of `texts`."""
         if self.is_of_characters:
-            vocab = self.pipeline.get_vocab()
-            known = sorted(vocab, key=vocab.__getitem__)
-            tokens = dict.fromkeys([*known, *_characters(texts), *TASK_TOKENS])
-            return _character_tokenizer(list(tokens))
+            return self.with_characters(texts, TASK_TOKENS)
         pipeline = tokenizers.Tokenizer.from_str(self.to_json())
         pipeline.add_special_tokens(list(TASK_TOKENS))
         return Tokenizer(pipeline)
+
+    def with_characters(self, texts: Iterable[str], special: Sequence[str] = ()) -> "Tokenizer":
+        """A character tokenizer that also knows those of `texts`. Known ones keep their ids."""
+        vocab = self.pipeline.get_vocab()
+        known = sorted(vocab, key=vocab.__getitem__)
+        return _character_tokenizer(list(dict.fromkeys([*known, *_characters(texts), *special])))
 
     def encode(self, text: str) -> list[int]:
         return self.encode_each([text])[0].tolist()
@@ -111,6 +114,11 @@ class Tokenizer:
                 f"{what} has characters that are not in the model's vocabulary: "
                 f"{', '.join(map(repr, unknown[:10]))}. Remove them, or train on text with them."
             )
+
+    def count_bytes(self, ids: NDArray) -> int:
+        """Of the text as UTF-8. A special token, such as a document's end, counts as one."""
+        special = np.isin(ids, list(self.special_ids.values()))
+        return len(self.pipeline.decode(ids[~special].tolist()).encode()) + int(special.sum())
 
     def count_unknown(self, ids: Ids) -> int:
         return 0 if self.unknown_id is None else int(np.count_nonzero(ids == self.unknown_id))

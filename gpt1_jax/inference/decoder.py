@@ -10,6 +10,7 @@ from jaxtyping import Array, Bool, Float, Int
 from numpy.typing import NDArray
 
 from gpt1_jax.data.batching import round_up
+from gpt1_jax.inference.prompts import TextRules
 from gpt1_jax.inference.sampling import Logits, Sampler
 from gpt1_jax.model.attention import KeyValues, Visibility
 from gpt1_jax.model.backend import LOOPS_IN_GRAPH, QUICK_COMPILATION
@@ -36,14 +37,14 @@ class Decoder:
         params: dict,
         prompts: Sequence[Sequence[int]],
         new_tokens: int,
-        banned: NDArray[np.bool_],
+        rules: TextRules,
     ) -> None:
-        self.network, self.params, self.banned = network, params, jax.device_put(banned)
-        self.context = network.config.context
+        self.network, self.params, self.banned = network, params, jax.device_put(rules.banned())
+        self.context = rules.config.context
         longest = max(map(len, prompts)) + new_tokens - 1
         self.slots = min(self.context, round_up(max(FEWEST_SLOTS, longest), bits=2))
         self.windows = [list(prompt) for prompt in prompts]  # the tokens that each row sees
-        self.seen = np.zeros((len(prompts), len(banned)), bool)
+        self.seen = np.zeros((len(prompts), len(self.banned)), bool)
         for row, prompt in enumerate(prompts):
             self.seen[row, prompt] = True
         self._prefill()

@@ -61,7 +61,7 @@ def sample_ids(
     # Spare rows repeat the first, so that they end with it.
     rows = [*range(len(prompts))] + [0] * (round_up(len(prompts), bits=2) - len(prompts))
     left = options.max_new_tokens
-    decoder = Decoder(network, params, [prompts[row] for row in rows], left, rules.banned())
+    decoder = Decoder(network, params, [prompts[row] for row in rows], left, rules)
     sampler = Sampler.of(options)
     uniforms = np.empty((0, len(rows)), np.float32)
     while left:
@@ -78,5 +78,5 @@ def search_ids(
 ) -> list[list[int]]:
     require(options.num_beams < rules.tokenizer.vocab_size, "num_beams exceeds the vocabulary.")
     beams = [prompt] * options.num_beams
-    decoder = Decoder(network, params, beams, options.max_new_tokens, rules.banned())
+    decoder = Decoder(network, params, beams, options.max_new_tokens, rules)
     return beam_search(decoder, options, rules.end_id)

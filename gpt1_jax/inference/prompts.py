@@ -15,7 +15,7 @@ from gpt1_jax.data.tokenizer import Tokenizer
 class TextRules:
     """How a model's texts begin and end."""
 
-    config: ModelConfig
+    config: ModelConfig  # with the context that training reached
     tokenizer: Tokenizer
     lines: bool
 

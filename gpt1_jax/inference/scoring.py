@@ -51,9 +51,9 @@ def score_texts(
     return scores
 
 
-def evaluate_corpus(evaluator: Evaluator, corpus: Corpus, stride: int | None) -> dict:
+def evaluate_corpus(evaluator: Evaluator, corpus: Corpus, context: int, stride: int | None) -> dict:
     """Of the validation split, if the corpus was prepared with one."""
-    context, split = evaluator.network.config.context, corpus.val or corpus.train
+    split = corpus.val or corpus.train
     require(
         stride is None or 1 <= stride <= context,
         f"stride must be from 1 to the model's context, {context}.",
@@ -67,19 +67,19 @@ def evaluate_corpus(evaluator: Evaluator, corpus: Corpus, stride: int | None) ->
         log.info("Scoring the corpus's validation split.")
     dataset: Dataset
     if stride and stride < context:
-        dataset = Examples(sliding_windows(split.tokens, 1, context, stride))
+        dataset = Examples(sliding_windows(split.tokens[:], 1, context, stride))
     else:
         dataset = text_dataset(split, context)
     loss, tokens = evaluator.total_loss(dataset)
     text_bytes = split.text_bytes
-    if text_bytes and split.line_ends is not None:
-        text_bytes += len(split.line_ends)  # each line's end is predicted too
+    if text_bytes and split.is_lines and split.ends is not None:
+        text_bytes += len(split.ends)  # each line's end is predicted too
     return {
         "loss": loss / tokens,
         "perplexity": perplexity(loss / tokens),
         "bits_per_byte": loss / math.log(2) / text_bytes if text_bytes else None,
         "tokens": tokens,
-        "unknown_tokens": corpus.tokenizer.count_unknown(split.tokens),
+        "unknown_tokens": corpus.tokenizer.count_unknown(split.tokens[:]),
     }
 
 

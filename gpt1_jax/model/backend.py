@@ -50,7 +50,9 @@ def choose_backend(
 ) -> Backend:
     if device.platform == "cpu":
         dtype = "float32" if precision == "auto" else precision
-        return Backend(dtype, query_block=128, logits_at_once=2**25, remat=remat)
+        # Few logits stay in the cache, but each chunk also passes over the whole head's gradient.
+        logits_at_once = 2**21 if model.vocab_size * model.width <= 2**20 else 2**25
+        return Backend(dtype, query_block=128, logits_at_once=logits_at_once, remat=remat)
 
     capability = str(getattr(device, "compute_capability", ""))
     is_nvidia = capability.replace(".", "").isdigit()

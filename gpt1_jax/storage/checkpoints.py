@@ -1,6 +1,7 @@
 """Orbax checkpoints of whole NumPy arrays, so that any device layout can resume from any other."""
 
 import json
+import logging
 import zlib
 from dataclasses import dataclass
 from pathlib import Path
@@ -47,6 +48,8 @@ class Checkpoints:
             for name, checksum in manifest["crc32"].items():
                 if _checksum(path / name) != checksum:
                     raise ValueError("a file has changed since it was written")
+            if (path / "ocdbt.process_0").exists() and not (path / "manifest.ocdbt").exists():
+                raise ValueError("it has no index of its arrays")
             names = [name for name in manifest["arrays"] if name.startswith(prefix)]
         except (FileNotFoundError, ValueError, KeyError) as error:
             raise DamagedCheckpoint(f"The checkpoint {path} is damaged: {error}.") from error
@@ -55,8 +58,7 @@ class Checkpoints:
         return _checkpointer().restore(path, args=wanted)
 
     def read_weights(self, step: int) -> Weights:
-        arrays = self.read(step, "params.")
-        return {name.removeprefix("params."): array for name, array in arrays.items()}
+        return weights_in(self.read(step, "params."))
 
     def set_aside(self, step: int) -> Path:
         earlier = len(list(self.folder.glob(f"{step}.damaged*")))
@@ -74,12 +76,20 @@ class Checkpoints:
             remove(leftover)
 
 
+def weights_in(state: Arrays) -> Weights:
+    return {n.removeprefix("params."): x for n, x in state.items() if n.startswith("params.")}
+
+
 def _checksum(path: Path) -> int:
     checksum = 0
     with path.open("rb") as file:
         while block := file.read(1 << 22):
             checksum = zlib.crc32(block, checksum)
     return checksum
+
+
+def _unless_about_merging(record: logging.LogRecord) -> bool:
+    return "Skipping merge of OCDBT" not in str(record.msg)
 
 
 def _checkpointer() -> Any:
@@ -89,5 +99,10 @@ def _checkpointer() -> Any:
     # Each process acts alone: the first writes, and all read.
     me = jax.process_index()
     alone = ocp.options.MultiprocessingOptions(primary_host=me, active_processes={me})
-    handler = ocp.PyTreeCheckpointHandler(use_compression=False, multiprocessing_options=alone)
+    # Orbax finds the parts of an OCDBT store by globbing its path, and loses them if that has
+    # brackets. Without one it still reads them, but warns that it found no parts.
+    logging.getLogger("absl").addFilter(_unless_about_merging)
+    handler = ocp.PyTreeCheckpointHandler(
+        use_ocdbt=False, use_compression=False, multiprocessing_options=alone
+    )
     return ocp.Checkpointer(handler, multiprocessing_options=alone)

@@ -1,6 +1,7 @@
 """Hugging Face's OpenAI GPT and GPT-2 folders: the one place that knows their names."""
 
 import json
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, Literal
 
@@ -106,6 +107,10 @@ def model_config(settings: dict[str, Any], origin: object) -> ModelConfig:
 
 def write_folder(model: StoredModel, folder: Path) -> None:
     """A folder that transformers' Auto classes load, with the same ids and the same logits."""
+    if not model.lines:  # a model of lines ends its text before the positions that it never saw
+        context, name = model.usable_context, "position_embedding.weight"
+        reached = model.weights | {name: model.weights[name][:context]}
+        model = replace(model, config=replace(model.config, context=context), weights=reached)
     settings = _their_config(model)
     require(is_vacant(folder), f"{folder} is not empty. Choose a new folder.")
     weights = {}

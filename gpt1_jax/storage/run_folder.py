@@ -5,7 +5,7 @@ import logging
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -13,17 +13,23 @@ import filelock
 import yaml
 
 from gpt1_jax.atomic import replacing
-from gpt1_jax.config import Config, ModelConfig, Task, dotted, require
+from gpt1_jax.config import Config, ModelConfig, Task, dotted, nested, require
 from gpt1_jax.data.tokenizer import Tokenizer
 from gpt1_jax.errors import UserError
 from gpt1_jax.storage.checkpoints import Checkpoints, DamagedCheckpoint
-from gpt1_jax.storage.stored_model import WEIGHTS_FILE, StoredModel, read_weights
+from gpt1_jax.storage.stored_model import (
+    WEIGHTS_FILE,
+    StoredModel,
+    read_metadata,
+    read_weights,
+    write_weights,
+)
 from gpt1_jax.weights import Weights, check_shapes, weight_shapes
 
 log = logging.getLogger(__name__)
 
-FORMAT = 1
-LOCK = ".lock"
+FORMAT = 2
+LOCK, METRICS = ".lock", "metrics.jsonl"
 # Changing these continues a run. Files count by their content, under `run.fingerprints`.
 FREE_KEYS = (
     *("train.steps", "train.epochs", "train.patience", "train.eval_every"),
@@ -31,19 +37,19 @@ FREE_KEYS = (
     *("train.precision", "train.remat", "train.deterministic", "cluster."),
     *("data.path", "data.val_path", "data.encoding", "data.column", "data.tokenizer"),
     *("data.vocab_size", "task.train", "task.val", "init", "out", "run.format"),
+    *("run.request", "run.positions"),
 )
+# What pretraining did in format 1, before there were settings for it.
+FORMAT_1_SETTINGS = {"data.split": "end", "train.frequency_init": False}
 
 Record = dict[str, Any]  # one line of metrics.jsonl
 
 
-def run_settings(
-    config: Config, fingerprints: dict[str, str], task: Task | None, framework: str
-) -> dict[str, Any]:
-    """The content of config.yaml."""
-    settings = asdict(config)
+def run_settings(config: Config, **run: Any) -> dict[str, Any]:
+    """The content of config.yaml. `run` is what it records beside the settings."""
+    settings = nested(config.settings())
     del settings["out"], settings["cluster"]
-    run = {"format": FORMAT, "framework": framework, "fingerprints": fingerprints}
-    settings["run"] = run | {"task": asdict(task) if task else None}
+    settings["run"] = {"format": FORMAT, "framework": "jax", "task": None} | run
     return json.loads(json.dumps(settings))  # with lists for tuples, as YAML will return it
 
 
@@ -52,10 +58,20 @@ def identity(settings: dict[str, Any]) -> dict[str, Any]:
     return {key: value for key, value in dotted(settings).items() if not key.startswith(FREE_KEYS)}
 
 
+def differences(old: dict[str, Any], new: dict[str, Any]) -> dict[str, tuple[Any, Any]]:
+    """What tells the run with the `new` settings from the one with the `old`."""
+    old, new = identity(old), identity(new)
+    return {key: (old[key], new.get(key)) for key in old if old[key] != new.get(key)}
+
+
 def best_validation(records: list[Record]) -> Record | None:
     """A task's metric decides, and else the loss. Of equals, the first."""
     validated = [record for record in records if "val_loss" in record]
     return max(validated, key=lambda r: (r.get("val_score", 0), -r["val_loss"]), default=None)
+
+
+def best_or_latest(records: list[Record]) -> Record:
+    return best_validation(records) or max(records, key=lambda record: record["step"])
 
 
 def is_out_of_patience(records: list[Record], patience: int | None) -> bool:
@@ -74,7 +90,7 @@ class RunFolder:
 
     @property
     def weights_file(self) -> Path:
-        """The best weights, written when training ends."""
+        """The best weights. Written when training first ends, and kept until they are beaten."""
         return self.path / WEIGHTS_FILE
 
     def exists(self) -> bool:
@@ -84,33 +100,39 @@ class RunFolder:
         return self.weights_file.exists() or any(self.checkpoints.folder.glob("[0-9]*"))
 
     def settings(self) -> dict[str, Any]:
-        settings = self._read_settings()
-        assert settings
-        require(
-            settings["run"]["format"] <= FORMAT,
-            f"{self.path} is from a newer release. Upgrade gpt1-jax.",
-        )
+        """A setting that is newer than the run gets the value that the run behaved by."""
+        stored = self._read_settings()
+        assert stored
+        run = stored.pop("run")
+        require(run["format"] <= FORMAT, f"{self.path} is from a newer release. Upgrade gpt1-jax.")
+        defaults = dotted(run_settings(Config()))
+        if run["format"] == 1 and not run.get("task"):
+            defaults |= FORMAT_1_SETTINGS
+        settings = nested(defaults | dotted(stored)) | {"run": run}
+        if run.get("task") or not settings["init"]:  # else its first weights may have seen more
+            run.setdefault("positions", settings["data"]["window"])
         return settings
 
     def require_usable(self, settings: dict[str, Any]) -> None:
-        """Refuse a folder that holds anything but this very run."""
-        if not self.exists():
-            ours = (LOCK, ".config.yaml.lock", ".config.yaml.partial")
-            require(
-                not self.path.is_file() and all(f.name in ours for f in self.path.glob("*")),
-                f"{self.path} holds other files, and is left as it is. Choose another --out.",
-            )
-        elif self.has_weights():
-            old, new = identity(self.settings()), identity(settings)
+        """Refuse a folder that holds anything but this very run, or a start that failed."""
+        names = {file.name for file in self.path.glob("*")} - {LOCK}
+        # A copy of a run's config.yaml makes no run. The log does, as it is the first to be made.
+        if self.exists() and (self.has_weights() or METRICS in names):
             changes = [
-                f"\n  {key.removeprefix('run.')}: {old[key]} there, {new.get(key)} now"
-                for key in old
-                if old[key] != new.get(key)
+                f"\n  {key.removeprefix('run.')}: {old} there, {new} now"
+                for key, (old, new) in differences(self.settings(), settings).items()
             ]
             require(
-                not changes,
+                not changes or not (self.has_weights() or best_validation(self.records())),
                 f"{self.path} holds a different run:{''.join(changes)}\n"
                 f"Choose another --out. To start from its weights, add --init {self.path}.",
+            )
+        else:
+            ours = {".config.yaml.lock", ".config.yaml.partial"}
+            ours |= {METRICS} if METRICS in names and not self._metrics.stat().st_size else set()
+            require(
+                not self.path.is_file() and names <= ours,
+                f"{self.path} holds other files, and is left as it is. Choose another --out.",
             )
 
     @contextmanager
@@ -125,52 +147,78 @@ class RunFolder:
                 f"Another process is training in {self.path}. Stop it, or choose another --out."
             ) from None
         with lock:
-            text = yaml.safe_dump(settings, sort_keys=False, allow_unicode=True)
-            for name, content in ("config.yaml", text), ("tokenizer.json", tokenizer.to_json()):
-                with replacing(self.path / name) as partial:
-                    partial.write_text(content, encoding="utf-8")
+            self._metrics.touch()
+            if self._read_settings() != settings:
+                text = yaml.safe_dump(settings, sort_keys=False, allow_unicode=True)
+                self._write("config.yaml", text)
+            self._write("tokenizer.json", tokenizer.to_json())
             yield
 
     def records(self) -> list[Record]:
-        path = self.path / "metrics.jsonl"
-        lines = path.read_text().split("\n")[:-1] if path.exists() else []  # the whole lines
-        return [json.loads(line) for line in lines]
+        text = self._metrics.read_text() if self._metrics.exists() else ""
+        return [json.loads(line) for line in text.split("\n")[:-1]]  # the whole lines
 
     def add_records(self, records: list[Record]) -> None:
-        with (self.path / "metrics.jsonl").open("a") as file:
+        with self._metrics.open("a") as file:
             file.writelines(json.dumps(record) + "\n" for record in records)
 
     def sync_records(self) -> None:
-        with (self.path / "metrics.jsonl").open("a") as file:
+        with self._metrics.open("a") as file:
             os.fsync(file.fileno())
 
     def keep_records(self, records: list[Record]) -> None:
-        with replacing(self.path / "metrics.jsonl") as partial:
-            partial.write_text("".join(json.dumps(record) + "\n" for record in records))
+        self._write(METRICS, "".join(json.dumps(record) + "\n" for record in records))
 
-    def best_weights(self) -> Weights:
-        """Of the best checkpoint, else the latest."""
-        steps, records = self.checkpoints.steps(), self.records()
-        while steps:
-            best = best_validation([record for record in records if record["step"] in steps])
-            step = best["step"] if best else steps[-1]
+    def best_checkpoint(self) -> tuple[Record, Weights]:
+        """The best whole one, else the latest: the metrics of its step, and its weights."""
+        logged = {record["step"]: record for record in self.records()}
+        kept = [logged.get(step, {"step": step}) for step in self.checkpoints.steps()]
+        while kept:
+            best = best_or_latest(kept)
             try:
-                return self.checkpoints.read_weights(step)
+                return best, self.checkpoints.read_weights(best["step"])
             except DamagedCheckpoint as error:
                 log.warning("%s Taking the next best.", error)
-                steps.remove(step)
+                kept.remove(best)
         raise UserError(f"{self.path} has no whole checkpoint yet. Let it train for longer.")
+
+    def published(self) -> Record | None:
+        """The metrics of the step that the weights file is from, if there is such a file."""
+        if not self.weights_file.exists():
+            return None
+        if stored := read_metadata(self.weights_file).get("metrics"):
+            return json.loads(stored)
+        return best_or_latest(self.records() or [{"step": 0}])  # format 1 did not record it
+
+    def pin_published(self) -> Record | None:
+        """As `published`. A file that lacks its metrics gains them, before the log changes."""
+        record = self.published()
+        if record and "metrics" not in read_metadata(self.weights_file):
+            self.publish(record, read_weights(self.weights_file))
+        return record
+
+    def publish(self, record: Record, weights: Weights) -> None:
+        write_weights(weights, self.weights_file, metrics=json.dumps(record))
 
     def read_model(self) -> StoredModel:
         settings = self.settings()
         config, task = ModelConfig(**settings["model"]), settings["run"]["task"]
         task = Task(**task) if task else None
         finished = self.weights_file.exists()
-        weights = read_weights(self.weights_file) if finished else self.best_weights()
+        weights = read_weights(self.weights_file) if finished else self.best_checkpoint()[1]
         shapes = {name: weight.shape for name, weight in weights.items()}
         check_shapes(shapes, weight_shapes(config, task), self.path)
         tokenizer = Tokenizer.from_file(self.path / "tokenizer.json")
-        return StoredModel(config, weights, tokenizer, settings["data"]["format"] == "lines", task)
+        lines, positions = settings["data"]["format"] == "lines", settings["run"].get("positions")
+        return StoredModel(config, weights, tokenizer, lines, task, positions)
+
+    @property
+    def _metrics(self) -> Path:
+        return self.path / METRICS
+
+    def _write(self, name: str, text: str) -> None:
+        with replacing(self.path / name) as partial:
+            partial.write_text(text, encoding="utf-8")
 
     def _read_settings(self) -> dict[str, Any] | None:
         try:

@@ -23,6 +23,11 @@ class StoredModel:
     tokenizer: Tokenizer
     lines: bool = False  # trained on one example a line, each between separators
     task: Task | None = None
+    positions: int | None = None  # how many of them training has reached; None is all
+
+    @property
+    def usable_context(self) -> int:
+        return self.positions or self.config.context
 
 
 def read_weights(path: Path) -> Weights:
@@ -35,10 +40,18 @@ def read_weights(path: Path) -> Weights:
     return {name: weight.astype(np.float32, copy=False) for name, weight in weights.items()}
 
 
-def write_weights(weights: Weights, path: Path) -> None:
+def read_metadata(path: Path) -> dict[str, str]:
+    try:
+        with safetensors.safe_open(path, "numpy") as file:
+            return file.metadata() or {}
+    except (safetensors.SafetensorError, OSError):
+        return {}
+
+
+def write_weights(weights: Weights, path: Path, **metadata: str) -> None:
     contiguous = {name: np.ascontiguousarray(weight) for name, weight in weights.items()}
     with replacing(path) as partial:
         try:
-            safetensors.numpy.save_file(contiguous, partial, {"format": "pt"})
+            safetensors.numpy.save_file(contiguous, partial, {"format": "pt"} | metadata)
         except safetensors.SafetensorError as error:
             raise OSError(f"Cannot write {path}: {error}") from error

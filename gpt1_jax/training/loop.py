@@ -12,19 +12,18 @@ import jax
 import numpy as np
 
 from gpt1_jax.config import require
-from gpt1_jax.data.datasets import Examples
 from gpt1_jax.errors import Interrupted
-from gpt1_jax.inference.evaluator import Evaluator
-from gpt1_jax.inference.metrics import task_metrics
-from gpt1_jax.inference.scoring import perplexity
 from gpt1_jax.runtime import is_first_host
 from gpt1_jax.storage.run_folder import Record, RunFolder, best_validation, is_out_of_patience
 from gpt1_jax.training.interrupts import deferred_signals
 from gpt1_jax.training.job import Job
 from gpt1_jax.training.parallel import largest_on_any_host, wait_for_all_hosts
-from gpt1_jax.training.plan import Plan, make_plan
+from gpt1_jax.training.plan import make_plan
 from gpt1_jax.training.saver import Saver, diverged, newest_checkpoint
 from gpt1_jax.training.stepper import Readings, Stepper
+from gpt1_jax.training.timing import timed_stepper
+from gpt1_jax.training.validation import short_sample, validate, weights_to_sample
+from gpt1_jax.training.verdict import verdict
 from gpt1_jax.wording import counted
 
 log = logging.getLogger(__name__)
@@ -36,24 +35,31 @@ MOST_SECONDS_UNSAVED = 600
 STEPS_BETWEEN_AGREEMENTS = 10  # of several hosts, on whether to save or stop
 
 
-def run_job(job: Job, on_step: OnStep | None = None) -> Path:
-    """Trains, or resumes, and returns the run folder."""
-    plan = make_plan(job.config, job.train.length)
-    folder, settings = job.folder("jax"), job.settings("jax")
-    folder.require_usable(settings)
+def run_job(job: Job, on_step: OnStep, started: float = 0) -> tuple[Path, str]:
+    """Trains, or resumes. Returns the run folder and the verdict on its model.
+
+    `train.minutes` counts from `started`, a reading of `time.monotonic`.
+    """
+    plan, folder = make_plan(job.config, job.train.length), job.folder("jax")
+    folder.require_usable(job.settings("jax"))
     _require_no_model_lost(folder, bool(folder.checkpoints.steps()))
     reached = max(folder.checkpoints.steps(), default=0)
+    stepper = timed_stepper(job, plan, started) if job.is_timed else None
+    job = stepper.job if stepper else job
     require(
         reached <= job.steps,
         f"{folder.path} is already at step {reached:,}. For a shorter run, choose another --out.",
     )
     wait_for_all_hosts()  # all have looked at the folder before the first changes it
-    with folder.claim(settings, job.tokenizer) if is_first_host() else nullcontext():
+    with folder.claim(job.settings("jax"), job.tokenizer) if is_first_host() else nullcontext():
         log.info("%s", plan)
         steps = counted(job.steps, "step")
         log.info("%s of %d, in %s", steps, job.config.train.batch_size, folder.path)
-        Trainer(job, plan, folder, on_step).run()
-    return folder.path
+        checkpoint = newest_checkpoint(folder)
+        _require_no_model_lost(folder, checkpoint is not None)
+        if checkpoint or not stepper:
+            stepper = Stepper(job, plan, checkpoint)
+        return folder.path, Trainer(stepper, folder, on_step).run()
 
 
 def _require_no_model_lost(folder: RunFolder, can_resume: bool) -> None:
@@ -65,18 +71,16 @@ def _require_no_model_lost(folder: RunFolder, can_resume: bool) -> None:
 
 
 class Trainer:
-    def __init__(self, job: Job, plan: Plan, folder: RunFolder, on_step: OnStep | None) -> None:
-        self.job, self.plan, self.folder, self.on_step = job, plan, folder, on_step
-        checkpoint = newest_checkpoint(folder)
-        _require_no_model_lost(folder, checkpoint is not None)
-        self.stepper = Stepper(job, plan, checkpoint)
-        self.step = int(self.stepper.state.step)
+    def __init__(self, stepper: Stepper, folder: RunFolder, on_step: OnStep) -> None:
+        self.stepper, self.job, self.folder, self.on_step = stepper, stepper.job, folder, on_step
+        self.step = int(stepper.state.step)
+        published = folder.pin_published() if is_first_host() else None
         self.records = [record for record in folder.records() if record["step"] <= self.step]
         if is_first_host():
             folder.keep_records(self.records)
-        self.saver = Saver(folder, plan.devices, self.records)
+        self.saver = Saver(folder, stepper.plan.devices, self.records, published)
 
-    def run(self) -> None:
+    def run(self) -> str:
         self._announce_resume()
         try:
             with deferred_signals() as signals:
@@ -84,11 +88,10 @@ class Trainer:
                     self._train_to_next_pause(signals)
         finally:
             self.saver.wait()
-        self.saver.finish()
+        best = self.saver.finish()
         if self.step < self.job.steps:
             log.info("Stopped early, as train.patience validations brought no new best.")
-        if best := best_validation(self.records):
-            log.info("Best validation at step %s: %s", f"{best['step']:,}", self._describe(best))
+        return verdict(self.job, self.records, best)
 
     def _train_to_next_pause(self, signals: list[int]) -> None:
         """The host waits for the device only here, to validate, to save or to stop."""
@@ -113,6 +116,8 @@ class Trainer:
         is_best = best_validation(self.records) is self.records[-1]
         if saves or is_best or self._is_out_of_patience():
             self.saver.save(self.stepper.state)
+        if validates and not signal and (params := weights_to_sample(self.stepper)):
+            log.info("  sample: %s", short_sample(job, params, self.step))
         if signal:
             self.saver.wait()
             raise Interrupted(f"Saved step {self.step:,}. The same command resumes.", signal)
@@ -145,27 +150,13 @@ class Trainer:
         self.records.append(record)
         if is_first_host():
             self.folder.add_records([record])
-            if self.on_step:
-                self.on_step(record, self.job.steps)
+            self.on_step(record, self.job.steps)
 
     def _validate(self) -> Record:
-        val, task, plan = self.job.val, self.job.task, self.plan
-        if val is None:
-            return {}
-        devices = plan.devices
-        evaluator = Evaluator(
-            plan.network, self.stepper.state.params, plan.layout, devices.place_rows, devices.fetch
-        )
-        if task and isinstance(val, Examples):
-            labels = np.array([example.label for example in val.examples])  # type: ignore
-            metrics = task_metrics(task, evaluator.task_logits(task, val), labels)
-            record = {"val_loss": metrics["loss"], "val_score": metrics[task.metric]}
-        else:
-            loss, tokens = evaluator.total_loss(val)
-            record = {"val_loss": loss / tokens, "val_perplexity": perplexity(loss / tokens)}
-        if not math.isfinite(record["val_loss"]):
+        scores = validate(self.stepper)
+        if not math.isfinite(scores.get("val_loss", 0)):
             raise diverged("The validation loss", self.step)
-        return record
+        return scores
 
     def _is_out_of_patience(self) -> bool:
         return is_out_of_patience(self.records, self.job.config.train.patience)
@@ -182,10 +173,3 @@ class Trainer:
                 self.stepper.rate(self.step),
                 self.records[-1]["lr"] if self.records else math.nan,
             )
-
-    def _describe(self, record: Record) -> str:
-        if self.job.task:
-            return (
-                f"loss {record['val_loss']:.4f}, {self.job.task.metric} {record['val_score']:.4f}"
-            )
-        return f"loss {record['val_loss']:.4f}, perplexity {record['val_perplexity']:,.1f}"

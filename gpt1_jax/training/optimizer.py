@@ -1,6 +1,9 @@
 """AdamW or Muon, behind clipping and a warm-up-then-decay schedule."""
 
+from typing import Any, NamedTuple
+
 import jax
+import jax.numpy as jnp
 import optax
 
 from gpt1_jax.config import OptimConfig, dotted, nested
@@ -8,19 +11,31 @@ from gpt1_jax.training.muon import scale_by_muon
 from gpt1_jax.weights import is_block_matrix, is_decayed
 
 
-def make_schedule(config: OptimConfig, steps: int) -> optax.Schedule:
+class Length(NamedTuple):
+    """A run's length in steps. Passed to a compiled step, it can change with no new compilation."""
+
+    warmup: Any
+    total: Any
+
+
+def make_schedule(config: OptimConfig, steps: int | Length) -> optax.Schedule:
     """The rate at each step, as a share of the peak. No step has a rate of 0."""
-    warmup = config.warmup_steps(steps)
-    final = config.final_lr_fraction
+    warmup, total = steps if isinstance(steps, Length) else (config.warmup_steps(steps), steps)
     if config.schedule == "cosine":
-        decay = optax.cosine_decay_schedule(1.0, steps - warmup, final)
+        decay = optax.cosine_decay_schedule(1.0, 1, config.final_lr_fraction)
     else:
-        decay = optax.linear_schedule(1.0, final, steps - warmup)
-    return optax.join_schedules([lambda step: (step + 1) / (warmup + 1), decay], [warmup])
+        decay = optax.linear_schedule(1.0, config.final_lr_fraction, 1)
+
+    def schedule(step: Any) -> jax.Array:
+        step = jnp.asarray(step, float)
+        decayed = decay((step - warmup) / (total - warmup))
+        return jnp.where(step < warmup, (step + 1) / (warmup + 1), decayed)
+
+    return schedule
 
 
 def make_optimizer(
-    config: OptimConfig, steps: int, dtype: str | None = None
+    config: OptimConfig, steps: int | Length, dtype: str | None = None
 ) -> optax.GradientTransformation:
     """Muon's matmuls are done in `dtype`, if one is given."""
     schedule = make_schedule(config, steps)

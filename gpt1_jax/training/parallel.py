@@ -14,11 +14,12 @@ from numpy.typing import NDArray
 from gpt1_jax import runtime
 from gpt1_jax.batch import Batch
 from gpt1_jax.model.backend import QUICK_COMPILATION
+from gpt1_jax.training.optimizer import Length
 from gpt1_jax.training.step import TrainState
 
 AXIS = "devices"
 
-Step = Callable[[TrainState, Batch], tuple[TrainState, Any]]
+Step = Callable[[TrainState, Batch, Length], tuple[TrainState, Any]]
 
 
 class Devices:
@@ -43,13 +44,13 @@ class Devices:
         place = partial(jax.make_array_from_process_local_data, self._sharding(None, AXIS))
         programs: dict[tuple, Callable] = {}
 
-        def run(state: TrainState, slices: Batch) -> tuple[TrainState, Any]:
+        def run(state: TrainState, slices: Batch, length: Length) -> tuple[TrainState, Any]:
             slices = slices.map(place)
             shapes = tuple(rows.shape for rows in jax.tree.leaves(slices))
             if shapes not in programs:
-                programs[shapes] = jitted.lower(state, slices).compile()
+                programs[shapes] = jitted.lower(state, slices, length).compile()
                 runtime.return_freed_memory()  # the compiler's, before the step adds its own
-            return programs[shapes](state, slices)
+            return programs[shapes](state, slices, length)
 
         return run
 
@@ -57,7 +58,7 @@ class Devices:
         mapped = jax.pmap(
             partial(step, axis_name=AXIS),
             AXIS,
-            in_axes=(None, 1),
+            in_axes=(None, 1, None),
             out_axes=None,
             donate_argnums=0,
             devices=self.all,
@@ -74,7 +75,10 @@ class Devices:
             shards = [shard.data for shard in copies.addressable_shards]
             return jax.make_array_from_single_device_arrays(copies.shape, self._sharding(), shards)
 
-        return lambda state, slices: jax.tree.map(as_global, mapped(state, slices.map(by_device)))
+        def run(state: TrainState, slices: Batch, length: Length) -> tuple[TrainState, Any]:
+            return jax.tree.map(as_global, mapped(state, slices.map(by_device), length))
+
+        return run
 
     def place_state(self, array: NDArray) -> jax.Array:
         sharding = self._state_sharding(array)

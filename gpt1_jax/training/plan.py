@@ -15,12 +15,14 @@ from gpt1_jax.data.batching import Layout
 from gpt1_jax.memory import gigabytes
 from gpt1_jax.model.backend import choose_backend
 from gpt1_jax.model.gpt import GPT
-from gpt1_jax.training.parallel import Devices
+from gpt1_jax.training import auto
+from gpt1_jax.training.parallel import Devices, largest_on_any_host
 from gpt1_jax.weights import count_parameters
 
 CPU_SLICE_TOKENS = 512, 3072  # fewer starve the matmuls; more take memory and save no time
 BATCH_BYTES = 64  # of host memory, for each token of a batch as it is built
 MATMUL_SHARE = 0.5  # of the device's matmul rate that a whole step is taken to reach
+WORK_SHARE = 0.6  # the same, with the allowance that auto.py makes for what is no matmul
 
 
 @dataclass(frozen=True)
@@ -108,9 +110,19 @@ def _cpu_slice_tokens(model: ModelConfig, token_bytes: int) -> int:
     return fitting if fewest <= fitting < most else most
 
 
+def this_hardware() -> auto.Hardware:
+    def measure_rate() -> float:
+        dtype = choose_backend(ModelConfig(), jax.local_devices()[0]).dtype
+        [gigaflops] = largest_on_any_host(round(matmul_rate(dtype) / 1e9))
+        return WORK_SHARE * 1e9 * gigaflops * (1 if is_cpu else jax.device_count())
+
+    is_cpu = jax.default_backend() == "cpu"
+    return replace(auto.CPU if is_cpu else auto.GPU, measure_rate=measure_rate)
+
+
 def matmul_rate(dtype: str = "float32") -> float:
     """FLOP/s that one device reaches on a large matrix product."""
-    size = 2048 if jax.default_backend() == "cpu" else 8192
+    size = 1536 if jax.default_backend() == "cpu" else 8192
     # Random, as a GPU multiplies constants faster than it does real data.
     x = jnp.tile(np.random.default_rng(0).normal(size=(256, size)).astype(dtype), (size // 256, 1))
     square = jax.jit(lambda x: x @ x)

@@ -13,9 +13,8 @@ import numpy as np
 from gpt1_jax.errors import RunError
 from gpt1_jax.runtime import is_first_host
 from gpt1_jax.storage import charts
-from gpt1_jax.storage.checkpoints import Arrays, DamagedCheckpoint
-from gpt1_jax.storage.run_folder import Record, RunFolder, best_validation
-from gpt1_jax.storage.stored_model import write_weights
+from gpt1_jax.storage.checkpoints import Arrays, DamagedCheckpoint, weights_in
+from gpt1_jax.storage.run_folder import Record, RunFolder, best_or_latest, best_validation
 from gpt1_jax.training.parallel import Devices, largest_on_any_host, wait_for_all_hosts
 from gpt1_jax.training.step import TrainState
 
@@ -50,9 +49,12 @@ def newest_checkpoint(folder: RunFolder) -> Arrays | None:
 class Saver:
     """One save at a time. Every host takes part, as state may be sharded, and the first writes."""
 
-    def __init__(self, folder: RunFolder, devices: Devices, records: list[Record]) -> None:
-        """`records` is the run's growing list of metrics."""
+    def __init__(
+        self, folder: RunFolder, devices: Devices, records: list[Record], published: Record | None
+    ) -> None:
+        """`records` is the run's growing list of metrics, and `published` the weights file's."""
         self.folder, self.devices, self.records = folder, devices, records
+        self.published = published
         self.saved_records = len(records)
         self.saved_at = self.plotted_at = time.monotonic()
         self._thread = ThreadPoolExecutor(1)
@@ -74,14 +76,16 @@ class Saver:
         if self._pending and self._pending.done():
             self.wait()
 
-    def finish(self) -> None:
+    def finish(self) -> Record:
+        """Returns the metrics of the weights that will load."""
         self.wait()
         if is_first_host():
-            if not self.folder.weights_file.exists():
-                write_weights(self.folder.best_weights(), self.folder.weights_file)
+            if not self.published:
+                self.folder.publish(*self.folder.best_checkpoint())
             if self.records:
                 charts.plot_loss(self.records, self.folder.path / "loss.png")
         wait_for_all_hosts()  # no host returns before the weights are there
+        return self.folder.published() or {}
 
     def _write(self, arrays: Arrays, records: list[Record]) -> None:
         step, checkpoints = int(arrays["step"]), self.folder.checkpoints
@@ -89,7 +93,9 @@ class Saver:
             raise diverged("A weight", step)
         try:
             self.folder.sync_records()
-            self.folder.weights_file.unlink(missing_ok=True)  # from before the run was extended
+            if self.published and best_or_latest([self.published, records[-1]]) is records[-1]:
+                self.folder.publish(records[-1], weights_in(arrays))  # the run was extended
+                self.published = records[-1]
             checkpoints.write(step, arrays)
         except Exception as error:  # TensorStore reports a full disk as a ValueError
             reason = re.search(r"os_error_code='(\d+)'", str(error))

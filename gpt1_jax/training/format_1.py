@@ -1,0 +1,82 @@
+"""Resuming a run of format 1, which recorded neither its request nor how it read its files.
+
+This is what a command meant when such a run began. Stored runs rely on it, so it never changes.
+"""
+
+import glob
+from pathlib import Path
+from typing import Any
+
+from gpt1_jax.config import Config, DataConfig
+from gpt1_jax.data.files import find_files
+from gpt1_jax.data.records import KIND_BY_SUFFIX, DataFile, suffix_of
+from gpt1_jax.data.sources import Source, Sources, without_overlap
+from gpt1_jax.data.text import first_bytes, is_utf8
+from gpt1_jax.errors import UserError
+from gpt1_jax.settings import load_config
+from gpt1_jax.storage.run_folder import FORMAT_1_SETTINGS, differences, run_settings
+from gpt1_jax.training.resuming import stored_runs
+
+
+def as_started(config: Config, stored: dict[str, Any]) -> Config | None:
+    """The config that this command made then, if the stored run has its settings."""
+    given = config.given()
+    if config.origin and config.origin.is_default and not config.init:
+        try:
+            config = load_config("quickstart", given)
+        except UserError:
+            return None
+    config = config.changed({k: v for k, v in FORMAT_1_SETTINGS.items() if k not in given})
+    # These follow from the corpus and the first weights, and are compared once those are read.
+    derived = ("run.", "data.format", "model." if config.init else "model.vocab_size")
+    if any(not key.startswith(derived) for key in differences(stored, run_settings(config))):
+        return None
+    return config
+
+
+def sources(config: DataConfig) -> Sources:
+    """Every file was text, markers and all, unless its suffix said JSON Lines or Parquet."""
+
+    def source(path: Path) -> Source:
+        kind = KIND_BY_SUFFIX.get(suffix_of(path), "text")
+        if kind == "parquet":
+            return Source(DataFile(path, kind), config.column)
+        encoding = config.encoding or _encoding_of(path)
+        if suffix_of(path) in (".jsonl", ".ndjson"):
+            return Source(DataFile(path, kind, encoding), config.column)
+        return Source(DataFile(path, "text", encoding), has_markers=False)
+
+    names = {"train": config.path, "val": config.val_path}
+    files = without_overlap({split: _files(name) for split, name in names.items() if name})
+    return {split: list(map(source, paths)) for split, paths in files.items()}
+
+
+def table_encoding(config: Config) -> str | None:
+    """What a stored run of this table took it for, where today's guess might be unsure."""
+    for _, stored in stored_runs(config):
+        if stored["run"]["format"] == 1 and stored["task"]["train"] == config.task.train:
+            paths = [
+                Path(name).expanduser() for name in (config.task.train, config.task.val) if name
+            ]
+            encodings = {_encoding_of(path) for path in paths if path.is_file()}
+            return min(filter(None, encodings - {"utf-8"}), default=None)
+    return None
+
+
+def _files(name: str) -> list[Path]:
+    """Links were followed however often they led to a file."""
+    path = Path(name).expanduser()
+    pattern = f"{glob.escape(str(path))}/**" if path.is_dir() else str(path)
+    matches = map(Path, glob.iglob(pattern, recursive=True))  # noqa: PTH207
+    found = [] if path.is_file() else [match for match in matches if match.is_file()]
+    ours = {file.parent for file in found if file.name == "tokenizer.json"}
+    return sorted(file for file in found if ours.isdisjoint(file.parents)) or find_files(name)
+
+
+def _encoding_of(path: Path) -> str | None:
+    import chardet
+
+    sample, known = first_bytes(path), ["utf-16", "cp1252", "gb18030"]
+    if is_utf8(sample):
+        return "utf-8"
+    return chardet.detect(sample, max_bytes=len(sample), include_encodings=known)["encoding"]
