@@ -2,6 +2,7 @@
 
 import os
 import platform
+import re
 import time
 from collections.abc import Callable
 from importlib import metadata
@@ -10,20 +11,21 @@ from pathlib import Path
 from typing import Any
 
 
+def processor() -> str:
+    cpuinfo = Path("/proc/cpuinfo")
+    text = cpuinfo.read_text() if cpuinfo.exists() else ""
+    name = re.search(r"model name\s*: (.*)", text)
+    return f"{name[1] if name else platform.processor()}, {os.cpu_count()} cores"
+
+
 def describe_machine() -> dict[str, Any]:
     import jax
     import jax.numpy as jnp
 
     from gpt1_jax.training.plan import matmul_rate
 
-    device, cpuinfo = jax.devices()[0], Path("/proc/cpuinfo")
+    device = jax.devices()[0]
     is_gpu = device.platform != "cpu"
-    names = (
-        [x for x in cpuinfo.read_text().splitlines() if "model name" in x]
-        if cpuinfo.exists()
-        else []
-    )
-    cpu = names[0].partition(": ")[2] if names else platform.processor()
     dtype = "bfloat16" if is_gpu else "float32"
     matrix, times_vector = (
         jnp.ones((2**20 if is_gpu else 2**18, 2**10)),
@@ -31,7 +33,7 @@ def describe_machine() -> dict[str, Any]:
     )
     packages = [name for name in ("jax", "torch", "transformers", "ctranslate2") if find_spec(name)]
     machine = {
-        "hardware": device.device_kind if is_gpu else f"{cpu}, {os.cpu_count()} cores",
+        "hardware": device.device_kind if is_gpu else processor(),
         "gpu": is_gpu,
         "dtype": dtype,
         "versions": {"python": platform.python_version()}

@@ -55,7 +55,7 @@ def chosen(path, hardware=auto.CPU, **settings):
         ("\n".join(WORDS), True, True),
         ("\n".join("".join(rng.choices(HAN, k=20)) for _ in range(50)), True, True),
     ],
-    ids="prose wrapped paragraphs code chinese sentences words poems".split(),
+    ids=["prose", "wrapped", "paragraphs", "code", "chinese", "sentences", "words", "poems"],
 )
 def test_the_kind_of_text_is_told(tmp_path, text, is_lines, is_unspaced):
     (tmp_path / "a.txt").write_text(text)
@@ -130,10 +130,10 @@ def test_a_resumed_run_keeps_its_plan(texts, tmp_path, monkeypatch):
     monkeypatch.setattr(auto, "MOST_PASSES", 3)
     job = pretraining_job(load_config(None, settings), auto.GPU)
     assert job.folder("jax").path == folder and job.settings("jax") == before
-    longer = pretraining_job(load_config(None, settings | {"train.steps": 9999}))
+    longer = pretraining_job(load_config(None, settings | {"train.steps": 9999, "out": folder}))
     assert (longer.folder("jax").path, longer.steps) == (folder, 9999)
-    other = pretraining_job(load_config(None, settings | {"train.seed": 1}))
-    assert other.config.model.width == 16
+    for change in {"train.seed": 1}, {"train.steps": 9999}:  # each asks for a plan of its own
+        assert pretraining_job(load_config(None, settings | change)).config.model.width == 16
 
 
 def test_minutes_set_the_length_once(tiny, tmp_path, monkeypatch):
@@ -143,15 +143,16 @@ def test_minutes_set_the_length_once(tiny, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     settings = {key: tiny[key] for key in tiny if key != "train.steps"} | {"train.minutes": 100}
     lengths = []
-    for last in 12, 22:
+    for last in 12, 22, 32:
 
         def on_step(record, steps, last=last):
             lengths.append(steps)
             stop_at(last)(record, steps)
 
         with pytest.raises(ZeroDivisionError):
-            gpt1_jax.train(settings, on_step)
-    assert len(set(lengths)) == 1 and len(lengths) == 12 + 12
+            [stored] = list(Path().glob("runs/*/config.yaml")) or [None]
+            gpt1_jax.train(stored if last == 22 else settings, on_step)
+    assert len(set(lengths)) == 1 and len(lengths) == 3 * 12
     assert 0.01 * lengths[0] == pytest.approx(6000, rel=0.05)
 
 

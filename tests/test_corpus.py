@@ -248,7 +248,7 @@ def test_a_table_without_the_column_is_refused_or_left_out(tmp_path, caplog):
         corpus_of(tmp_path)
     assert documents_of(tmp_path, column="body") == POEMS and "README" in caplog.text
     (tmp_path / "README").write_text(ENGLISH)
-    assert text_of(tmp_path) == ENGLISH and "no column 'text': " in caplog.text
+    assert text_of(tmp_path) == ENGLISH and "poems.csv has no column 'text'" in caplog.text
 
 
 @pytest.mark.parametrize("encoding", [None, "cp1251"])
@@ -274,14 +274,17 @@ def test_each_file_is_read_once_and_the_rest_is_named(tmp_path, caplog):
     for link, target in ("latest", "v1"), ("here", "."), ("b.txt", "v1/a.txt"), ("gone", "no"):
         (tmp_path / link).symlink_to(target)
     assert find_files(str(tmp_path)) == [tmp_path / "v1/a.txt", tmp_path / "v1/tokenizer.json"]
-    assert all(f"{tmp_path}/{x}" in caplog.text for x in "latest here b.txt gone run .git".split())
+    assert all(
+        f"{tmp_path}/{x}" in caplog.text for x in ["latest", "here", "b.txt", "gone", "run", ".git"]
+    )
     assert find_files(f"{tmp_path}/*/a.txt") == [tmp_path / "v1/a.txt"]
 
 
 class Server(SimpleHTTPRequestHandler):
     def do_GET(self):
         if self.path not in ("/moved", "/packed"):
-            return super().do_GET()
+            super().do_GET()
+            return
         self.send_response(302 if self.path == "/moved" else 200)
         self.send_header("Location", "/t.csv")
         self.send_header("Content-Encoding", "gzip")

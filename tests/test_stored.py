@@ -40,9 +40,10 @@ def test_a_stored_run_is_taken_by_no_other_command(gpt1, interrupted):
     words = shlex.split(INTERRUPTED["default"]["command"])
     assert "Resuming" not in gpt1(*words, "--config", "auto")[2]
     assert "Resuming" not in gpt1(*words, "--train.seed", 1)[2]
+    assert "has no column 'ref'" in gpt1(*words, "--data.column", "ref")[2]
+    assert "Resuming" in gpt1(*words)[2]  # though the runs above are newer
     (interrupted / "story.txt").write_text((interrupted / "story.txt").read_text() + "the")
     assert "Resuming" not in gpt1(*words)[2]
-    assert len(RunFolder(interrupted / INTERRUPTED["default"]["folder"]).records()) == 3
 
 
 def test_what_format_1_stored_still_opens_and_resumes(tmp_path, monkeypatch):

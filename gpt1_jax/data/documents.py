@@ -82,7 +82,8 @@ def _split_at_markers(pieces: Iterable[Piece], tally: Counter[str]) -> Iterator[
         tally["markers"] += len(parts) - 1
         for number, part in enumerate(parts, 1):
             ends_document = is_last or number < len(parts)
-            yield Piece(part[1:] if starts_document else part, ends_document)
+            is_blank = starts_document and ends_document and len(parts) > 1 and part.isspace()
+            yield Piece("" if is_blank else part[1:] if starts_document else part, ends_document)
             starts_document = ends_document or (starts_document and not part)
 
 

@@ -4,12 +4,14 @@ import glob
 import hashlib
 import http.client
 import logging
+import os
 import re
 import shutil
 import string
 import urllib.parse
 import urllib.request
 from collections.abc import Iterator
+from functools import cache
 from pathlib import Path
 
 from gpt1_jax.atomic import replacing
@@ -40,10 +42,11 @@ def find_files(name: str) -> list[Path]:
         matches = map(Path, glob.iglob(str(path), recursive=True))  # noqa: PTH207
         found = [match for match in matches if match.is_file()]
 
+    is_ours = cache(_is_ours)
     files: dict[tuple[int, int], Path] = {}
     for file in sorted(found, key=lambda file: (file.resolve() != file.absolute(), file)):
         status = file.stat()
-        if _is_ours(file.parent):
+        if any(map(is_ours, file.parents)) and not path.is_dir():
             left_out.setdefault("part of a model or a prepared corpus", []).append(file)
         elif files.setdefault((status.st_dev, status.st_ino or hash(file)), file) != file:
             left_out.setdefault("a link to what is read already", []).append(file)
@@ -60,6 +63,8 @@ def _walk(root: Path, left_out: dict[str, list[Path]]) -> Iterator[Path]:
         folder = (folders or links).pop()
         if folder.resolve() in seen:
             left_out.setdefault("a link to what is read already", []).append(folder)
+        elif not os.access(folder, os.R_OK | os.X_OK):
+            left_out.setdefault("not readable", []).append(folder)
         elif _is_ours(folder):
             left_out.setdefault("part of a model or a prepared corpus", []).append(folder)
         else:

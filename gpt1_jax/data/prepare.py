@@ -128,8 +128,10 @@ def _make_tokenizer(sources: Sources, config: DataConfig) -> Tokenizer:
         return Tokenizer.of_characters(whole_text(sources, lines))
     most = min(BPE_SAMPLE_BYTES, BPE_SAMPLE_BYTES_A_TOKEN * config.vocab_size)
     sample, _ = fair_sample(read_pieces(sources["train"], lines), most)
-    if 20 * sum(p.text.count(" ") for p in sample) < sum(len(p.text.encode()) for p in sample):
-        sample, _ = fair_sample(sample, UNSPACED_SAMPLE_BYTES)
+    unspaced = sum(len(text.encode()) - 8 * text.count(" ") for text, _ in sample)
+    if unspaced > UNSPACED_SAMPLE_BYTES:
+        size = sum(len(text.encode()) for text, _ in sample)
+        sample, _ = fair_sample(sample, size * UNSPACED_SAMPLE_BYTES // unspaced)
     texts = (part for piece in sample for part in LONG_WORD.split(piece.text) if part)
     return Tokenizer.train_bpe(texts, config.vocab_size)
 

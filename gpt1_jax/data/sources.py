@@ -14,6 +14,7 @@ from gpt1_jax.wording import counted, listed
 
 log = logging.getLogger(__name__)
 
+MOST_NAMED = 3
 RECORDS_SEARCHED = 100  # for the column, since JSON's records need not all have it
 
 
@@ -66,9 +67,10 @@ def _readable(paths: list[Path], config: DataConfig) -> list[Source]:
         raise [*without_column.values(), *binary.values()][0]
     if binary:
         log.warning("Left out %s: %s.", counted(len(binary), "binary file"), listed([*binary]))
-    if without_column:
-        files, names = counted(len(without_column), "file"), listed([*without_column])
-        log.warning("Left out %s with no column %r: %s.", files, config.column, names)
+    for error in list(without_column.values())[:MOST_NAMED]:
+        log.warning("Left out: %s", error)
+    if len(without_column) > MOST_NAMED:
+        log.warning("Left out %s in all for such reasons.", counted(len(without_column), "file"))
     return sources
 
 

@@ -19,7 +19,7 @@ log = logging.getLogger(__name__)
 
 MOST_HELD_OUT = 1_000_000  # tokens, unless data.val_fraction says otherwise
 FEWEST_DOCUMENTS = 20  # that must be held out to stand for a corpus of running text
-SHORTEST_SPAN, MOST_SPANS = 1024, 256
+USUAL_SPAN, MOST_SPANS = 1024, 256
 REPEAT = 64  # the tokens that two passages share before they count as repeats; a power of two
 CHUNK = 1 << 20  # tokens that are hashed at a time
 ODD = np.uint64(0x9E3779B97F4A7C15)
@@ -69,7 +69,7 @@ def hold_out(whole: Split, fraction: float | None, way: str) -> tuple[Split, Spl
         splits = _the_end(whole, fraction)
         log.warning(
             "This text is too short or too repetitive to hold out a part that training never "
-            "sees. Its end validates, and will flatter the model."
+            "sees. Its end validates, and may flatter the model."
         )
     return splits
 
@@ -103,9 +103,7 @@ def _whole_documents(whole: Split, fraction: float) -> tuple[Split, Split] | Non
         return None
 
     def split(chosen: NDArray) -> Split:
-        edges = np.flatnonzero(np.diff(chosen, prepend=False, append=False))
-        starts, stops = np.append(0, ends)[edges].reshape(-1, 2).T
-        tokens = Excerpts(np.asarray(whole.tokens), starts, stops)
+        tokens = Excerpts(np.asarray(whole.tokens), *np.append(0, ends)[_runs_of(chosen)])
         return Split(tokens, np.cumsum(sizes[chosen]), whole.is_lines)
 
     return split(~is_held), split(is_held)
@@ -115,14 +113,14 @@ def _spans(whole: Split, fraction: float) -> tuple[Split, Split] | None:
     """Evenly spaced spans. Their repeats elsewhere, such as a second licence, are dropped."""
     tokens = np.asarray(whole.tokens)
     wanted = int(fraction * len(tokens))
-    count = int(np.clip(wanted // SHORTEST_SPAN, 4, MOST_SPANS))
-    if wanted < 2 * count:
+    count = min(max(4, wanted // USUAL_SPAN), MOST_SPANS, wanted // (2 * REPEAT))
+    if not count:
         return None
     starts = ((np.arange(count) + 0.5) * len(tokens) / count - wanted / count / 2).astype(int)
     stops = starts + wanted // count
     held = np.concatenate([_passage_hashes(tokens[a:b]) for a, b in zip(starts, stops)])
-    repeats = _places_of(held, tokens)
-    kept = _between(np.append(starts, repeats), np.append(stops, repeats + REPEAT), len(tokens))
+    repeats = _stretches_of(held, tokens)
+    kept = _between(np.append(starts, repeats[0]), np.append(stops, repeats[1]), len(tokens))
     left = len(tokens) - count * (wanted // count)
     dropped = left - int((kept[1] - kept[0]).sum())
     if dropped > left / 2:
@@ -142,9 +140,9 @@ def _between(starts: NDArray, stops: NDArray, length: int) -> tuple[NDArray, NDA
     return after[after < before], before[after < before]
 
 
-def _places_of(hashes: NDArray, tokens: NDArray) -> NDArray:
-    """Where the passages with these hashes start."""
-    hashes, places = np.unique(hashes), []
+def _stretches_of(hashes: NDArray, tokens: NDArray) -> NDArray:
+    """The starts and stops of the stretches that are made of passages with these hashes."""
+    hashes, edges = np.unique(hashes), []
     # A table of the hashes' leading bits rules out most passages at a glance.
     shift = np.uint64(64 - min(28, len(hashes).bit_length() + 6))
     may_match = np.zeros(1 << (64 - int(shift)), bool)
@@ -152,9 +150,16 @@ def _places_of(hashes: NDArray, tokens: NDArray) -> NDArray:
     for start in range(0, len(tokens), CHUNK):
         here = _passage_hashes(tokens[start : start + CHUNK + REPEAT - 1])
         likely = np.flatnonzero(may_match[here >> shift])
-        nearest = hashes[hashes.searchsorted(here[likely]) % max(1, len(hashes))]
-        places.append(start + likely[nearest == here[likely]])
-    return np.concatenate(places)
+        nearest = hashes[hashes.searchsorted(here[likely]) % len(hashes)]
+        matches = np.zeros(len(here), bool)
+        matches[likely] = nearest == here[likely]
+        edges.append(start + _runs_of(matches) + [[0], [REPEAT - 1]])
+    return np.concatenate(edges, axis=1)
+
+
+def _runs_of(chosen: NDArray[np.bool_]) -> NDArray:
+    """Where each run of true values starts, and where it stops."""
+    return np.flatnonzero(np.diff(chosen, prepend=False, append=False)).reshape(-1, 2).T
 
 
 def _passage_hashes(tokens: NDArray) -> NDArray[np.uint64]:

@@ -115,9 +115,9 @@ class RunFolder:
 
     def require_usable(self, settings: dict[str, Any]) -> None:
         """Refuse a folder that holds anything but this very run, or a start that failed."""
-        names = {file.name for file in self.path.glob("*")} - {LOCK}
-        # A copy of a run's config.yaml makes no run. The log does, as it is the first to be made.
-        if self.exists() and (self.has_weights() or METRICS in names):
+        names = {file.name for file in self.path.glob("*")}
+        # A copy of a run's config.yaml makes no run. The lock and the log, made first, do.
+        if self.exists() and (self.has_weights() or names & {LOCK, METRICS}):
             changes = [
                 f"\n  {key.removeprefix('run.')}: {old} there, {new} now"
                 for key, (old, new) in differences(self.settings(), settings).items()
@@ -128,7 +128,7 @@ class RunFolder:
                 f"Choose another --out. To start from its weights, add --init {self.path}.",
             )
         else:
-            ours = {".config.yaml.lock", ".config.yaml.partial"}
+            ours = {LOCK, ".config.yaml.lock", ".config.yaml.partial"}
             ours |= {METRICS} if METRICS in names and not self._metrics.stat().st_size else set()
             require(
                 not self.path.is_file() and names <= ours,
@@ -148,6 +148,9 @@ class RunFolder:
             ) from None
         with lock:
             self._metrics.touch()
+            if self.exists() and not differences(stored := self.settings(), settings):
+                # The format also tells how the run reads its files, so it stays.
+                settings["run"]["format"] = stored["run"]["format"]
             if self._read_settings() != settings:
                 text = yaml.safe_dump(settings, sort_keys=False, allow_unicode=True)
                 self._write("config.yaml", text)

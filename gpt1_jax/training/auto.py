@@ -168,7 +168,7 @@ def explain(job: Job, hardware: Hardware) -> None:
         why = "the largest that the time can train well"
     layers = counted(model.layers, "layer")
     log.info(
-        "Model: %s of width %d that see %d tokens, %s.", layers, model.width, model.context, why
+        "Model: %s of width %d and a context of %d, %s.", layers, model.width, model.context, why
     )
     if job.is_timed:
         log.info(

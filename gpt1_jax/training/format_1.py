@@ -15,7 +15,7 @@ from gpt1_jax.data.text import first_bytes, is_utf8
 from gpt1_jax.errors import UserError
 from gpt1_jax.settings import load_config
 from gpt1_jax.storage.run_folder import FORMAT_1_SETTINGS, differences, run_settings
-from gpt1_jax.training.resuming import stored_runs
+from gpt1_jax.training.resuming import sets_length, stored_runs
 
 
 def as_started(config: Config, stored: dict[str, Any]) -> Config | None:
@@ -27,6 +27,12 @@ def as_started(config: Config, stored: dict[str, Any]) -> Config | None:
         except UserError:
             return None
     config = config.changed({k: v for k, v in FORMAT_1_SETTINGS.items() if k not in given})
+    train, old = config.train, stored["train"]
+    is_other_length = (train.steps, train.epochs) != (old["steps"], old["epochs"])
+    if config.data.column != stored["data"]["column"] or (
+        is_other_length and not (config.out or sets_length(given))
+    ):
+        return None
     # These follow from the corpus and the first weights, and are compared once those are read.
     derived = ("run.", "data.format", "model." if config.init else "model.vocab_size")
     if any(not key.startswith(derived) for key in differences(stored, run_settings(config))):

@@ -15,7 +15,7 @@ from gpt1_jax.config import DROPOUT_KEYS, Config, DataConfig, ModelConfig, Task,
 from gpt1_jax.data.batching import Order
 from gpt1_jax.data.datasets import Dataset, Examples
 from gpt1_jax.data.tokenizer import Tokenizer
-from gpt1_jax.storage.run_folder import FORMAT, RunFolder, identity, run_settings
+from gpt1_jax.storage.run_folder import RunFolder, identity, run_settings
 from gpt1_jax.storage.stored_model import StoredModel
 from gpt1_jax.weights import Weights, initial_weights, start_at_frequencies
 
@@ -43,7 +43,6 @@ class Job:
     counts: TextCounts | None = None  # None in fine-tuning
     positions: int | None = None  # how many this or earlier training reaches; None is all
     request: dict[str, Any] | None = None  # what was asked for, to find the run again by
-    format: int = FORMAT  # a resumed run keeps its own
     is_timed: bool = False  # whether timing some steps has yet to settle their number
 
     @property
@@ -90,7 +89,6 @@ class Job:
     def settings(self, framework: str) -> dict[str, Any]:
         return run_settings(
             self.config,
-            format=self.format,
             framework=framework,
             fingerprints=self.fingerprints | {"tokenizer": self.tokenizer.fingerprint},
             task=asdict(self.task) if self.task else None,

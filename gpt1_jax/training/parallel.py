@@ -14,12 +14,11 @@ from numpy.typing import NDArray
 from gpt1_jax import runtime
 from gpt1_jax.batch import Batch
 from gpt1_jax.model.backend import QUICK_COMPILATION
-from gpt1_jax.training.optimizer import Length
 from gpt1_jax.training.step import TrainState
 
 AXIS = "devices"
 
-Step = Callable[[TrainState, Batch, Length], tuple[TrainState, Any]]
+Step = Callable[..., tuple[TrainState, Any]]  # of the state, the slices, and any small arrays
 
 
 class Devices:
@@ -44,19 +43,19 @@ class Devices:
         place = partial(jax.make_array_from_process_local_data, self._sharding(None, AXIS))
         programs: dict[tuple, Callable] = {}
 
-        def run(state: TrainState, slices: Batch, length: Length) -> tuple[TrainState, Any]:
+        def run(state: TrainState, slices: Batch, *rest: Any) -> tuple[TrainState, Any]:
             slices = slices.map(place)
             shapes = tuple(rows.shape for rows in jax.tree.leaves(slices))
             if shapes not in programs:
-                programs[shapes] = jitted.lower(state, slices, length).compile()
+                programs[shapes] = jitted.lower(state, slices, *rest).compile()
                 runtime.return_freed_memory()  # the compiler's, before the step adds its own
-            return programs[shapes](state, slices, length)
+            return programs[shapes](state, slices, *rest)
 
         return run
 
     def _by_pmap(self, step: Callable) -> Step:
         mapped = jax.pmap(
-            partial(step, axis_name=AXIS),
+            lambda state, slices, rest: step(state, slices, *rest, axis_name=AXIS),
             AXIS,
             in_axes=(None, 1, None),
             out_axes=None,
@@ -75,8 +74,8 @@ class Devices:
             shards = [shard.data for shard in copies.addressable_shards]
             return jax.make_array_from_single_device_arrays(copies.shape, self._sharding(), shards)
 
-        def run(state: TrainState, slices: Batch, length: Length) -> tuple[TrainState, Any]:
-            return jax.tree.map(as_global, mapped(state, slices.map(by_device), length))
+        def run(state: TrainState, slices: Batch, *rest: Any) -> tuple[TrainState, Any]:
+            return jax.tree.map(as_global, mapped(state, slices.map(by_device), rest))
 
         return run
 

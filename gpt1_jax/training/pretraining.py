@@ -3,7 +3,6 @@
 import logging
 from contextlib import suppress
 from dataclasses import replace
-from functools import cache
 from typing import Any
 
 import numpy as np
@@ -26,6 +25,7 @@ from gpt1_jax.wording import counted
 log = logging.getLogger(__name__)
 
 COUNTED_TOKENS = 1 << 22  # enough to know their frequencies
+KEEPS_QUICKSTART = "%s began as quickstart, and stays so. For a new run, add --config %s."
 
 
 def pretraining_job(
@@ -33,60 +33,71 @@ def pretraining_job(
 ) -> Job:
     require(not config.task.train, "These settings name a labelled table. Give them to finetune.")
     base = read_model(config.init) if config.init else None
-    sources = cache(lambda: None if is_tokenized(config.data) else find_sources(config.data))
+    runs = resuming.stored_runs(config)
+    for folder, stored in runs:
+        if stored["run"]["format"] == 1 and (started := format_1.as_started(config, stored)):
+            with suppress(UserError):  # the text may have changed, and then this is not its run
+                job = _format_1_job(started, base, folder, stored)
+                if not differences(stored, job.settings(framework)):
+                    if started.preset != config.preset:
+                        log.info(KEEPS_QUICKSTART, folder.path, config.preset)
+                    return _resumed(job, folder, stored)
 
-    for folder, stored in resuming.stored_runs(config):
-        job = None
-        if stored["run"]["format"] == 1:
-            job = _format_1_job(config, base, folder, stored)
-        elif started := resuming.as_started(config, stored):
-            job = _job(started, base, _open(started, base, sources()))
-        if job and not differences(stored, job.settings(framework)):
-            config = replace(job.config, out=str(folder.path))
-            return replace(job, config=config, request=stored["run"].get("request"))
+    sources = None if is_tokenized(config.data) else find_sources(config.data)
+    request = resuming.request_of(config, sources)
+    for folder, stored in runs:
+        if started := resuming.as_started(config, request, stored):
+            with suppress(UserError):
+                job = _job(started, base, _open(started, base, sources))
+                if not differences(stored, job.settings(framework)):
+                    return _resumed(job, folder, stored)
 
-    request, train = resuming.request_of(config), config.train
-    is_timed = bool(train.minutes) and not {"train.steps", "train.epochs"} & config.given().keys()
-    is_auto = config.preset == "auto"
-    require(
-        not (is_auto and base), "The auto preset makes a new model. Leave out init or --config."
-    )
-    budget = hardware.budget(train.minutes) if is_auto else 0
-    sized = auto.choose_reading(config, sources(), budget) if is_auto else config
-    corpus = _open(sized, base, sources())
+    job = replace(_new_job(config, base, sources, hardware), request=request)
+    for folder, stored in runs:  # other words, such as its config.yaml, may ask for the same run
+        if not differences(stored, job.settings(framework)):
+            if job.is_timed:
+                length = {f"train.{k}": stored["train"][k] for k in ("steps", "eval_every")}
+                job = replace(job, config=job.config.changed(length), is_timed=False)
+            if job.config.train.steps == stored["train"]["steps"]:
+                return _resumed(job, folder, stored)
+    if config.preset == "auto":
+        auto.explain(job, hardware)
+    return job
+
+
+def _new_job(
+    config: Config, base: StoredModel | None, sources: Sources | None, hardware: auto.Hardware
+) -> Job:
+    given, minutes, is_auto = config.given(), config.train.minutes, config.preset == "auto"
+    require(not (is_auto and base), "The auto preset makes a new model. Leave out --config.")
+    budget = hardware.budget(minutes) if is_auto else 0
+    if is_auto:
+        config = auto.choose_reading(config, sources, budget)
+    corpus = _open(config, base, sources)
     require(
         config.data.val_path or not corpus.val or config.data.val_fraction is None,
         f"{config.data.path} has its own validation text. Leave out data.val_fraction.",
     )
     if is_auto:
-        sized = auto.choose_training(sized, config.given(), corpus, budget, hardware)
-    job = replace(_job(sized, base, corpus), request=request, is_timed=is_timed)
-    if is_auto:
-        auto.explain(job, hardware)
-    return job
+        config = auto.choose_training(config, given, corpus, budget, hardware)
+    is_timed = bool(minutes) and not resuming.sets_length(given)
+    return replace(_job(config, base, corpus), is_timed=is_timed)
+
+
+def _resumed(job: Job, folder: RunFolder, stored: dict[str, Any]) -> Job:
+    config = replace(job.config, out=str(folder.path))
+    return replace(job, config=config, request=stored["run"].get("request"))
 
 
 def _format_1_job(
     config: Config, base: StoredModel | None, folder: RunFolder, stored: dict[str, Any]
-) -> Job | None:
-    if not (started := format_1.as_started(config, stored)):
-        return None
-    data, tokenizer = started.data, None
+) -> Job:
+    """With the run's own tokenizer, as today's might be trained on another sample, or grow."""
+    data, tokenizer = config.data, None
     if base or all(getattr(data, k) == stored["data"][k] for k in ("tokenizer", "vocab_size")):
         tokenizer = Tokenizer.from_file(folder.path / "tokenizer.json")
-    with suppress(UserError):  # the text may have changed, and then this is not its run
-        sources = None if is_tokenized(data) else format_1.sources(data)
-        job = _job(started, base, _open(started, base, sources, tokenizer))
-        if job.fingerprints["corpus"] == stored["run"]["fingerprints"]["corpus"]:
-            if started.preset != config.preset:
-                log.info(
-                    "%s began when quickstart was the default, and keeps it. For a new run, "
-                    "add --config %s.",
-                    folder.path,
-                    config.preset,
-                )
-            return replace(job, format=1)
-    return None
+    sources = None if is_tokenized(data) else format_1.sources(data)
+    return _job(config, base, _open(config, base, sources, tokenizer))
 
 
 def _open(

@@ -6,6 +6,7 @@ import sys
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
+from textwrap import TextWrapper
 from typing import Any, TextIO
 
 from gpt1_jax.wording import duration
@@ -34,6 +35,10 @@ class Display(logging.Handler):
 
     def say(self, text: str) -> None:
         self.draw("")
+        if _stream().isatty():  # or the terminal would break lines inside words
+            width = shutil.get_terminal_size().columns
+            wrapper = TextWrapper(width, break_long_words=False, break_on_hyphens=False)
+            text = "\n".join(map(wrapper.fill, text.split("\n")))
         encoding = getattr(_stream(), "encoding", None) or "utf-8"
         print(
             text.encode(encoding, "backslashreplace").decode(encoding), file=_stream(), flush=True

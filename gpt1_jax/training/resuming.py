@@ -5,53 +5,67 @@ request: the preset's name and the settings that the user gave.
 """
 
 import json
-from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 from gpt1_jax.config import Config, dotted
+from gpt1_jax.data.sources import Sources
 from gpt1_jax.storage.run_folder import FREE_KEYS, RunFolder, identity
 from gpt1_jax.training.job import RUNS, run_name
 
 LENGTH_KEYS = ("train.steps", "train.epochs")
 # Not part of a run's identity, yet chosen along with it.
-PLANNED_KEYS = ("data.tokenizer", "data.vocab_size", "train.eval_every", *LENGTH_KEYS)
+PLANNED_KEYS = ("data.tokenizer", "data.vocab_size", *LENGTH_KEYS)
 
 
-def stored_runs(config: Config) -> Iterator[tuple[RunFolder, dict[str, Any]]]:
-    """The runs that could be this command's, newest first, each with its settings."""
+def stored_runs(config: Config) -> list[tuple[RunFolder, dict[str, Any]]]:
+    """The runs that could be this command's, oldest format first, each with its settings."""
     if config.out:
         paths = [Path(config.out).expanduser()]
     else:
-        paths = list(RUNS.glob(f"{run_name(config)}-{'?' * 10}"))
-        paths.sort(key=lambda path: path.lstat().st_mtime, reverse=True)
-    for folder in map(RunFolder, paths):
-        if folder.exists():
-            yield folder, folder.settings()
+        paths = sorted(RUNS.glob(f"{run_name(config)}-{'?' * 10}"))
+    runs = [(folder, folder.settings()) for folder in map(RunFolder, paths) if folder.exists()]
+    return sorted(runs, key=lambda run: run[1]["run"]["format"])
 
 
-def request_of(config: Config) -> dict[str, Any]:
+def sets_length(given: dict[str, Any]) -> bool:
+    return any(given.get(key) for key in LENGTH_KEYS)
+
+
+def request_of(config: Config, sources: Sources | None) -> dict[str, Any]:
     """Settings that a resumed run may change, such as its devices, are no part of it."""
     given = {
         key: value
         for key, value in config.given().items()
-        if not key.startswith(FREE_KEYS) or key in PLANNED_KEYS and key != "train.eval_every"
+        if key in PLANNED_KEYS or not key.startswith(FREE_KEYS)
     }
-    return json.loads(json.dumps({"preset": config.preset, "given": given}))
+    # The size rules out most other texts of the same name, before any is tokenized.
+    size = sum(source.file.path.stat().st_size for source in (sources or {}).get("train", []))
+    return json.loads(json.dumps({"preset": config.preset, "given": given, "bytes": size}))
 
 
-def as_started(config: Config, stored: dict[str, Any]) -> Config | None:
-    """`config` with the stored run's choices, if it asks for that run or for more steps of it."""
-    old, new = stored["run"].get("request"), request_of(config)
-    if not old or old["preset"] != new["preset"]:
-        return None
-    sets_length = any(new["given"].get(key) for key in LENGTH_KEYS)
-    ignored = LENGTH_KEYS if sets_length else ()
-    if any(
-        old["given"].get(key, ...) != new["given"].get(key, ...)
-        for key in {*old["given"], *new["given"]}.difference(ignored)
+def as_started(config: Config, request: dict[str, Any], stored: dict[str, Any]) -> Config | None:
+    """`config` with the stored run's choices, if its `request` is for that run.
+
+    Another length is a request for another plan, unless `out` names the run to be extended.
+    """
+    old, kept = stored["run"].get("request"), {*identity(stored), *PLANNED_KEYS}
+    if old == request:
+        kept.add("train.eval_every")
+    elif (
+        old
+        and config.out
+        and sets_length(request["given"])
+        and _any_length(old) == _any_length(request)
     ):
+        kept -= set(LENGTH_KEYS)
+    else:
         return None
-    kept = {*identity(stored), *PLANNED_KEYS}.difference(config.given(), ignored)
-    chosen = {k: v for k, v in dotted(stored).items() if k in kept and not k.startswith("run.")}
-    return config.changed(chosen)
+    kept -= config.given().keys()
+    return config.changed(
+        {k: v for k, v in dotted(stored).items() if k in kept & config.settings().keys()}
+    )
+
+
+def _any_length(request: dict[str, Any]) -> dict[str, Any]:
+    return request | {"given": request["given"] | dict.fromkeys(LENGTH_KEYS)}
