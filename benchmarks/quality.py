@@ -100,7 +100,7 @@ def every_corpus(bench: Bench) -> Rows:
             f"{8 * len(lzma.compress(text, preset=9)) / len(text):.3f}",
             _real_words(runs, text.decode()),
             *_steadiness(runs),
-            _joined(runs, lambda run: f"{run['seconds']:.0f}"),
+            f"{runs[0]['seconds']:.0f}",
         )
 
 

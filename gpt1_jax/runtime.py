@@ -27,6 +27,8 @@ def keep_freed_memory() -> None:
     if platform.libc_ver()[0] == "glibc":
         mallopt = ctypes.CDLL(None).mallopt
         mallopt(M_ARENA_MAX, 1)
+        # The tokenizer's threads would queue for that one arena, and take longer than one alone.
+        os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
         mallopt(M_TRIM_THRESHOLD, -1)
         # Larger blocks are still returned: keeping them fragments the heap by gigabytes.
         if not mallopt(M_MMAP_THRESHOLD, LARGEST_KEPT_BLOCK):

@@ -110,7 +110,7 @@ def stop_at(last):
 
 def test_the_command_learns_explains_and_exports(gpt1, corpus_file):
     status, printed, log = gpt1("train", "--data.path", corpus_file, "--out", "run")
-    assert status == 0 and log.count("  sample: ") >= 3
+    assert status == 0 and log.count("  sample: ") == log.count("held out: ") >= 2
     assert set(printed.split()) <= set(corpus_file.read_text().split())
     assert all(f"\n{start}: " in log for start in ("Text", "Model", "Length"))
     score, advice, command = log.splitlines()[-3:]
@@ -137,7 +137,7 @@ def test_a_resumed_run_keeps_its_plan(texts, tmp_path, monkeypatch):
 
 
 def test_minutes_set_the_length_once(tiny, tmp_path, monkeypatch):
-    readings = iter([0.0, 0.02, 0.15])  # a validation, 2 steps, and then 15 or 16
+    readings = iter([0.0, 0.01, 0.05, 3.0, 0.05])  # a validation, a step, and three rounds of 5
     monkeypatch.setattr(timing, "_timed", lambda work: work() or next(readings))
     monkeypatch.setattr(timing, "TIMED_SECONDS", (0.145, 0.145))
     monkeypatch.chdir(tmp_path)

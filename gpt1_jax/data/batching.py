@@ -62,6 +62,7 @@ class Layout:
     slice_tokens: int = 2048  # the most that one device computes at once
     slices: int | None = None  # None is as many as it takes
     one_shape: bool = False  # on a GPU, a second compilation costs more than all the padding
+    is_brief: bool = False  # so it does on a CPU, in a run of a minute or two
 
     def shape(self, rows: int, length: int) -> Shape:
         per_device = -(-rows // self.devices)
@@ -83,6 +84,12 @@ class StepBatches:
             length = TILE * math.ceil(max(dataset.length, 2 * TILE) / TILE)
             rows = max(len(pack(dataset, order(step), length)) for step in range(SAMPLED_STEPS))
             self.shapes = [layout.shape(min(math.ceil(ROOMY * rows), order.batch_size), length)]
+        elif layout.is_brief:
+            rows = [
+                len(pack(dataset, order(step), dataset.length)) for step in range(SAMPLED_STEPS)
+            ]
+            most = min(math.ceil(np.mean(rows) + 4 * np.std(rows)), order.batch_size)
+            self.shapes = [layout.shape(most, dataset.length)]
         else:
             self.shapes = self._cheapest_shapes(dataset)
 

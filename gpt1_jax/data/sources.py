@@ -67,8 +67,8 @@ def _readable(paths: list[Path], config: DataConfig) -> list[Source]:
         raise [*without_column.values(), *binary.values()][0]
     if binary:
         log.warning("Left out %s: %s.", counted(len(binary), "binary file"), listed([*binary]))
-    for error in list(without_column.values())[:MOST_NAMED]:
-        log.warning("Left out: %s", error)
+    for reason in list(without_column.values())[:MOST_NAMED]:
+        log.warning("Left out: %s", reason)
     if len(without_column) > MOST_NAMED:
         log.warning("Left out %s in all for such reasons.", counted(len(without_column), "file"))
     return sources

@@ -24,15 +24,14 @@ from gpt1_jax.wording import counted, duration
 log = logging.getLogger(__name__)
 
 WIDTHS = (32, 48, 64, 96, 128, 192, 256, 384, 512, 768)
-TOKENS_A_PARAMETER = 1 / 36  # times the width: the fewest that training must see
-PARAMETERS_A_TOKEN = 3  # the most that the blocks may have, for each token of the corpus
+PARAMETERS_A_TOKEN = 4  # the most that the blocks may have, for each token of the corpus
 BYTES_A_VOCABULARY_ENTRY = 64
 BYTES_A_TOKEN = 3  # of a BPE, roughly, before there is one to ask
 MOST_PASSES = 24
 FEWEST_STEPS = 300  # a smaller corpus gets a smaller batch
 VALIDATIONS = 5
 MOST_DECAY_A_STEP = 0.04
-START_UP_SECONDS = 8
+START_UP_SECONDS = 9
 
 
 @dataclass(frozen=True)
@@ -143,7 +142,7 @@ def token_work(model: ModelConfig) -> float:
 
 
 def steps_between_validations(steps: float) -> int:
-    return min(1000, math.ceil(steps / VALIDATIONS))
+    return min(1000, math.ceil(steps / np.clip(steps // 100, 2, VALIDATIONS)))
 
 
 def explain(job: Job, hardware: Hardware) -> None:
@@ -191,7 +190,8 @@ def _width(
 ) -> int:
     def fits(width: int) -> bool:
         shape = _shape(width, vocab_size(width), given)
-        needed = TOKENS_A_PARAMETER * width * _parameters(shape) * token_work(shape)
+        tokens_a_parameter = max(96, width) / 36  # up to 21 at GPT-1's width
+        needed = tokens_a_parameter * _parameters(shape) * token_work(shape)
         return needed <= budget and _block_parameters(shape) <= PARAMETERS_A_TOKEN * tokens
 
     heads = given.get("model.heads", 1)

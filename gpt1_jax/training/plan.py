@@ -20,6 +20,7 @@ from gpt1_jax.training.parallel import Devices, largest_on_any_host
 from gpt1_jax.weights import count_parameters
 
 CPU_SLICE_TOKENS = 512, 3072  # fewer starve the matmuls; more take memory and save no time
+BRIEF_MINUTES = 3
 BATCH_BYTES = 64  # of host memory, for each token of a batch as it is built
 MATMUL_SHARE = 0.5  # of the device's matmul rate that a whole step is taken to reach
 WORK_SHARE = 0.6  # the same, with the allowance that auto.py makes for what is no matmul
@@ -82,7 +83,8 @@ def make_plan(config: Config, length: int) -> Plan:
     slice_tokens = int(0.8 * (available - fixed) / token_bytes)
     if is_cpu:
         slice_tokens = min(slice_tokens, _cpu_slice_tokens(model, token_bytes))
-    layout = Layout(count, slice_tokens, train.accumulation, one_shape=not is_cpu)
+    is_brief = (train.minutes or math.inf) < BRIEF_MINUTES
+    layout = Layout(count, slice_tokens, train.accumulation, not is_cpu, is_brief)
     rows = layout.shape(train.batch_size, length).rows // count
     needed = fixed + rows * length * token_bytes
     if fixed > available:

@@ -1,5 +1,6 @@
 """Fitting a run's length to `train.minutes`, by timing its real work on this machine."""
 
+import itertools
 import logging
 import time
 from collections.abc import Callable
@@ -21,22 +22,23 @@ log = logging.getLogger(__name__)
 
 TIMED_SHARE = 0.03  # of the run's time, spent on timing steps
 TIMED_SECONDS = 0.3, 30  # the least and the most
+ROUNDS = 3
 FEWEST_STEPS = 50
-CLOSING_SECONDS = 0.9  # to plot, load the model and sample from it
+CLOSING_SECONDS = 1.4  # to plot, load the model, sample from it and exit
 SAVED_BYTES_A_SECOND = 3e8
 
 
 def timed_stepper(job: Job, plan: Plan, started: float) -> Stepper:
     """At the start of `job`, with as many steps as end on time. The user's wait has `started`."""
     stepper, train = Stepper(replace(job, start=dict(job.start)), plan), job.config.train
-    seconds = 60 * (train.minutes or 0)
+    seconds, numbers = 60 * (train.minutes or 0), itertools.count()
 
     def look() -> None:
         validate(stepper)
         short_sample(job, weights_to_sample(stepper))
 
     def take(steps: int) -> None:
-        for step in range(steps):
+        for step in itertools.islice(numbers, steps):
             stepper.take(step)
         jax.block_until_ready(stepper.state)
 
@@ -47,9 +49,10 @@ def timed_stepper(job: Job, plan: Plan, started: float) -> Stepper:
         validate(stepper)
         sampled.result()
     look_seconds = _timed(look)
-    first_guess = _timed(lambda: take(2)) / 2
-    count = int(np.clip(TIMED_SHARE * seconds, *TIMED_SECONDS) / first_guess) + 1
-    step_seconds = _timed(lambda: take(count)) / count
+    # The median passes over a round that compiled another shape, or that the machine disturbed.
+    timed_seconds = np.clip(TIMED_SHARE * seconds, *TIMED_SECONDS)
+    count = int(timed_seconds / ROUNDS / _timed(lambda: take(1))) + 1
+    step_seconds = float(np.median([_timed(lambda: take(count)) for _ in range(ROUNDS)])) / count
     save_seconds = 12 * count_parameters(job.config.model) / SAVED_BYTES_A_SECOND
 
     left = seconds - _agreed(time.monotonic() - started) - CLOSING_SECONDS - save_seconds
