@@ -10,12 +10,13 @@ import numpy as np
 
 from benchmarks.harness import Case, Contender, Ready
 from benchmarks.inference import write_once
+from benchmarks.weights import first_weights_of
+from gpt1_jax.config.loading import load_config
 from gpt1_jax.data.datasets import Example, Examples
-from gpt1_jax.settings import load_config
 from gpt1_jax.storage.models import read_model
 from gpt1_jax.storage.stored_model import StoredModel
-from gpt1_jax.training.finetuning import finetuning_job
-from gpt1_jax.training.job import Job
+from gpt1_jax.training.finetuning import set_up_finetuning
+from gpt1_jax.training.run_setup import RunSetup
 
 TABLES = {  # the file, and the steps that are timed on a CPU
     "sst2": ("glue/SST-2/train.tsv", 5),
@@ -48,10 +49,9 @@ class Work:
     def round(self, index: int) -> range:
         return range(index * self.steps, (index + 1) * self.steps)
 
-    def job(self) -> tuple[Job, list[Example]]:
+    def setup(self) -> RunSetup:
         config = load_config("finetune", {"task.name": self.task, "task.train": self.table})
-        job = finetuning_job(read_model(self.model), config)
-        return job, job.train.examples  # type: ignore
+        return set_up_finetuning(partial(read_model, self.model), config)
 
 
 def task_cases(model: str, data: Path, scratch: Path, gpu: bool) -> list[Case]:
@@ -76,28 +76,31 @@ def with_jax(work: Work) -> Ready:
     import jax
 
     from gpt1_jax.inference.evaluator import Evaluator
-    from gpt1_jax.training.plan import make_plan
-    from gpt1_jax.training.stepper import Stepper
+    from gpt1_jax.training.placement import place_run
+    from gpt1_jax.training.step_runner import StepRunner
 
-    job, examples = work.job()
-    assert job.task
-    plan = make_plan(job.config, job.train.length)
-    stepper, first = Stepper(job, plan), Examples(examples[:1], is_task=True)
+    setup = work.setup()
+    examples: list[Example] = setup.train.examples  # type: ignore
+    assert setup.task
+    placement = place_run(setup.config, setup.train.length, task=setup.task)
+    runner, first = StepRunner(setup, placement), Examples(examples[:1], is_task=True)
     batch = first.fill([[0]] + [[]] * (jax.device_count() - 1), first.length)
-    loss = jax.jit(stepper.objective)(stepper.state.params, batch).item()
+    loss = jax.jit(runner.objective)(runner.state.params, batch).item()
     if work.predicts:
         rows = Examples(examples[: work.predicted_rows], is_task=True)
-        model = Evaluator(plan.network, stepper.state.params, plan.layout, plan.devices.place_rows)
-        predict = partial(model.task_logits, job.task, rows)
+        model = Evaluator(
+            placement.network, runner.state.params, placement.slicing, placement.devices.place_rows
+        )
+        predict = partial(model.task_logits, setup.task, rows)
         return Ready(loss, lambda _: len(predict()))
 
     def take(steps: Iterable[int]) -> float:
         for step in steps:
-            stepper.take(step)
-        jax.block_until_ready(stepper.state)
-        return work.steps * job.config.train.batch_size
+            runner.take(step)
+        jax.block_until_ready(runner.state)
+        return work.steps * setup.config.train.batch_size
 
-    by_shape = {stepper.batches(step).ids.shape: step for step in range(work.rounds * work.steps)}
+    by_shape = {runner.batches(step).ids.shape: step for step in range(work.rounds * work.steps)}
     return Ready(loss, lambda index: take(work.round(index)), lambda: take(by_shape.values()))
 
 
@@ -107,9 +110,10 @@ def with_transformers(work: Work, by_length: bool) -> Ready:
     from gpt1_torch.losses import extract_logits, task_loss
     from gpt1_torch.optimizer import Optimizer
 
-    job, examples = work.job()
-    device, size = "cuda" if work.gpu else "cpu", job.config.train.batch_size
-    network, order = _their_network(job, work).to(device), job.order()
+    setup = work.setup()
+    examples: list[Example] = setup.train.examples  # type: ignore
+    device, size = "cuda" if work.gpu else "cpu", setup.config.train.batch_size
+    network, order = _their_network(setup, work).to(device), setup.order()
     autocast = partial(torch.autocast, device, torch.bfloat16, enabled=work.gpu)
     with torch.no_grad():
         loss = task_loss(network.eval(), examples[:1])[0].item()
@@ -131,7 +135,7 @@ def with_transformers(work: Work, by_length: bool) -> Ready:
         return Ready(loss, predict)
 
     optimizer, ranked = (
-        Optimizer(network.train(), job.config.optim, 1000),
+        Optimizer(network.train(), setup.config.optim, 1000),
         sorted(examples, key=longest),
     )
 
@@ -165,21 +169,25 @@ def with_transformers(work: Work, by_length: bool) -> Ready:
     return Ready(loss, run, warm_up)
 
 
-def _their_network(job: Job, work: Work) -> Any:
+def _their_network(setup: RunSetup, work: Work) -> Any:
     """The reference's task head and loss, on transformers' network."""
     import torch
     from transformers import AutoModel
 
     from gpt1_torch.gpt import GPT
 
-    config, weights, folder = job.config.model, job.take_initial_weights(), work.scratch / "task"
+    config, weights, folder = (
+        setup.config.model,
+        first_weights_of(work.setup),
+        work.scratch / "task",
+    )
     head = {name: torch.tensor(weights.pop(f"task_head.{name}")) for name in ("weight", "bias")}
-    write_once(lambda: StoredModel(config, weights, job.tokenizer), folder)
+    write_once(lambda: StoredModel(config, weights, setup.tokenizer), folder)
 
     class Theirs(GPT):
         def __init__(self) -> None:
             torch.nn.Module.__init__(self)
-            self.config, self.task = config, job.task
+            self.config, self.task = config, setup.task
             self.body = AutoModel.from_pretrained(folder)
             self.token_embedding = self.body.get_input_embeddings()
             self.task_head = torch.nn.Linear(config.width, len(head["bias"]))

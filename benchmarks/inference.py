@@ -15,11 +15,11 @@ from filelock import FileLock
 from numpy.typing import NDArray
 
 from benchmarks.harness import Case, Contender, Ready, in_own_process
+from benchmarks.weights import new_weights, parameter_count
 from gpt1_jax.config import ModelConfig
 from gpt1_jax.data.tokenizer import Tokenizer
 from gpt1_jax.storage.huggingface import write_folder
 from gpt1_jax.storage.stored_model import StoredModel
-from gpt1_jax.weights import count_parameters, initial_weights
 
 FIRST_CHARACTER = 0x20000  # a long run of ideographs: a token each
 ROUNDED_TOLERANCE = 0.25
@@ -47,7 +47,7 @@ class Work:
 
 
 def inference_cases(name: str, config: ModelConfig, scratch: Path, gpu: bool) -> list[Case]:
-    config, weights = replace(config, norm="pre"), count_parameters(config)
+    config, weights = replace(config, norm="pre"), parameter_count(config)
     long = min(448, config.context - 1)
     work = Work(scratch / name, config, 1, 16, min(128, config.context - 16), gpu)
     precision, width = ("bfloat16", 2) if gpu else ("float32", 4)
@@ -98,7 +98,7 @@ def _exported(work: Work) -> Path:
     def model() -> StoredModel:
         characters = map(chr, range(FIRST_CHARACTER, FIRST_CHARACTER + work.config.vocab_size - 2))
         tokenizer = Tokenizer.of_characters(["".join(characters)])
-        return StoredModel(work.config, initial_weights(work.config), tokenizer)
+        return StoredModel(work.config, new_weights(work.config), tokenizer)
 
     return write_once(model, work.folder)
 

@@ -22,7 +22,7 @@ def describe_machine() -> dict[str, Any]:
     import jax
     import jax.numpy as jnp
 
-    from gpt1_jax.training.plan import matmul_rate
+    from gpt1_jax.training.placement import matmul_rate
 
     device = jax.devices()[0]
     is_gpu = device.platform != "cpu"

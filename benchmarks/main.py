@@ -16,8 +16,9 @@ from benchmarks.inference import inference_cases
 from benchmarks.machine import describe_machine
 from benchmarks.training_step import step_case
 from gpt1_jax.cli.display import run_command, say
-from gpt1_jax.config import Config, require
-from gpt1_jax.settings import load_config
+from gpt1_jax.config import Config
+from gpt1_jax.config.loading import load_config
+from gpt1_jax.errors import require
 
 SIZES = {  # preset, vocabulary, batch on a CPU, batch on a GPU
     "tiny": ("shakespeare_cpu", 65, 12, 12),

@@ -25,7 +25,7 @@ from benchmarks.corpora import COMPARED_ON, TUNED_ON, BenchmarkCorpus, write_cor
 from benchmarks.harness import Result
 from benchmarks.machine import processor
 from gpt1_jax.cli.display import run_command, say
-from gpt1_jax.data.files import find_files
+from gpt1_jax.data.corpus.files import find_files
 from gpt1_jax.storage.run_folder import RunFolder
 from gpt1_jax.training.auto import WIDTHS
 

@@ -6,12 +6,12 @@ from functools import partial
 import numpy as np
 
 from benchmarks.harness import Case, Contender, Ready
+from benchmarks.weights import first_weights_of
 from gpt1_jax.config import Config
 from gpt1_jax.data.datasets import Windows
 from gpt1_jax.data.tokenizer import Tokenizer
-from gpt1_jax.memory import training_flops
-from gpt1_jax.training.job import Job
-from gpt1_jax.weights import initial_weights
+from gpt1_jax.training.cost import training_flops
+from gpt1_jax.training.run_setup import RunSetup
 
 SCHEDULE_STEPS = 10_000
 
@@ -26,12 +26,12 @@ class Work:
     def step_tokens(self) -> int:
         return self.config.train.batch_size * self.config.model.context
 
-    def job(self) -> Job:
+    def setup(self) -> RunSetup:
         model = self.config.model
         tokens = np.random.default_rng(0).integers(model.vocab_size, size=64 * self.step_tokens)
         train = replace(self.config.train, steps=SCHEDULE_STEPS, epochs=None)
         windows, unused = Windows(tokens, model.context, wrap=True), Tokenizer.of_characters([])
-        return Job(replace(self.config, train=train), unused, windows, None, {}, {})
+        return RunSetup(replace(self.config, train=train), unused, windows, None, {})
 
 
 def step_case(name: str, config: Config, gpu: bool, dropout: float | None = None) -> Case:
@@ -58,18 +58,20 @@ def step_case(name: str, config: Config, gpu: bool, dropout: float | None = None
 def with_jax(work: Work) -> Ready:
     import jax
 
-    from gpt1_jax.training.plan import make_plan
-    from gpt1_jax.training.stepper import Stepper
+    from gpt1_jax.training.placement import place_run
+    from gpt1_jax.training.step_runner import StepRunner
 
-    job = work.job()
-    stepper = Stepper(job, make_plan(job.config, job.train.length))
+    setup = work.setup()
+    runner = StepRunner(setup, place_run(setup.config, setup.train.length))
     rows = [[0]] + [[]] * (jax.device_count() - 1)
-    loss = jax.jit(stepper.objective)(stepper.state.params, job.train.fill(rows, job.train.length))
+    loss = jax.jit(runner.objective)(
+        runner.state.params, setup.train.fill(rows, setup.train.length)
+    )
 
     def run(round_index: int) -> float:
         for index in range(work.steps):
-            stepper.take(round_index * work.steps + index)
-        jax.block_until_ready(stepper.state)
+            runner.take(round_index * work.steps + index)
+        jax.block_until_ready(runner.state)
         return work.steps * work.step_tokens
 
     return Ready(loss.item(), run)
@@ -83,16 +85,19 @@ def with_torch(work: Work, compile_mode: str | None) -> Ready:
     from gpt1_torch.train import padded_batch, train_step
     from gpt1_torch.weights import from_weights
 
-    job, config, device = work.job(), work.config, "cuda" if work.gpu else "cpu"
-    model, weights, order = config.model, job.take_initial_weights(), job.order()
+    setup, config, device = work.setup(), work.config, "cuda" if work.gpu else "cpu"
+    model, weights, order = config.model, first_weights_of(work.setup), setup.order()
     with torch.no_grad():
-        first_row = padded_batch(job.train, np.array([0]), device)
+        first_row = padded_batch(setup.train, np.array([0]), device)
         loss = lm_loss(from_weights(model, weights).to(device), *first_row).item()
     if work.gpu:  # as nanoGPT does: a GPU multiplies by a ragged head far more slowly
         model = replace(model, vocab_size=model.vocab_size + -model.vocab_size % 64)
-    network = from_weights(model, initial_weights(model, start=weights)).to(device)
+        for name in {"token_embedding.weight", "head.weight"} & weights.keys():
+            padding = [(0, model.vocab_size - len(weights[name])), (0, 0)]
+            weights[name] = np.pad(weights[name], padding)
+    network = from_weights(model, weights).to(device)
     del weights
-    optimizer = Optimizer(network.train(), config.optim, job.steps)
+    optimizer = Optimizer(network.train(), config.optim, setup.steps)
     loss_of = torch.compile(lm_loss, mode=compile_mode) if compile_mode else lm_loss
     slices = config.train.accumulation or 1
     precision = config.train.precision
@@ -100,7 +105,7 @@ def with_torch(work: Work, compile_mode: str | None) -> Ready:
 
     def run(round_index: int) -> float:
         for index in range(work.steps):
-            batch = padded_batch(job.train, order(round_index * work.steps + index), device)
+            batch = padded_batch(setup.train, order(round_index * work.steps + index), device)
             _, norm = train_step(network, optimizer, *batch, slices, bfloat16, loss_of)
         norm.item()
         return work.steps * work.step_tokens

@@ -6,38 +6,44 @@ import time
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, field, replace
+from functools import partial
 from pathlib import Path
 from typing import Any, Literal
 
+import flax.linen as nn
 import jax
 import numpy as np
+import optax
 from jaxtyping import Array, Float
 from numpy.typing import ArrayLike, NDArray
 
 from gpt1_jax import runtime
-from gpt1_jax.config import Config, DataConfig, ModelConfig, Task, as_tuple, dotted, nested, require
-from gpt1_jax.data.batching import round_up
-from gpt1_jax.data.corpus import open_corpus
+from gpt1_jax.config import Config, DataConfig, ModelConfig, Task, as_tuple, dotted, nested
+from gpt1_jax.config.inference import Sampling, TableOptions
+from gpt1_jax.config.loading import load_config, load_config_for
+from gpt1_jax.data.batching import padded_length
+from gpt1_jax.data.corpus.opening import open_corpus
 from gpt1_jax.data.tokenizer import Tokenizer
+from gpt1_jax.errors import require
 from gpt1_jax.inference.evaluator import Evaluator
 from gpt1_jax.inference.generation import generate_pieces
-from gpt1_jax.inference.prediction import Judged, judge_table
-from gpt1_jax.inference.prompts import TextRules
+from gpt1_jax.inference.inspection import Inspection, embed_texts, inspect_text
+from gpt1_jax.inference.prediction import ScoredTable, score_table
+from gpt1_jax.inference.prompts import Framing
 from gpt1_jax.inference.scoring import evaluate_corpus, score_texts
-from gpt1_jax.model.backend import choose_backend
-from gpt1_jax.model.gpt import GPT, apply
-from gpt1_jax.model.matmul import quantize
-from gpt1_jax.options import Sampling, TableOptions
-from gpt1_jax.settings import load_config, load_config_for
+from gpt1_jax.model.fast.backend import choose_backend
+from gpt1_jax.model.fast.matmul import quantize
+from gpt1_jax.model.functions import apply, check_shapes, initial_weights, parameter_shapes
+from gpt1_jax.model.gpt import GPT, Operations
 from gpt1_jax.storage import huggingface
 from gpt1_jax.storage.models import read_model, read_tokenizer
 from gpt1_jax.storage.stored_model import StoredModel
-from gpt1_jax.training.finetuning import finetuning_job
-from gpt1_jax.training.loop import OnStep, run_job
-from gpt1_jax.training.plan import make_plan, this_hardware
-from gpt1_jax.training.pretraining import pretraining_job
+from gpt1_jax.training.finetuning import set_up_finetuning
+from gpt1_jax.training.loop import OnStep, run_training
+from gpt1_jax.training.placement import place_run, this_hardware
+from gpt1_jax.training.pretraining import set_up_pretraining
 from gpt1_jax.training.progress import displayed
-from gpt1_jax.weights import initial_weights
+from gpt1_jax.training.run_setup import OwnCode, RunSetup
 
 log = logging.getLogger(__name__)
 
@@ -69,24 +75,28 @@ class Model:
             0 <= ids.min() <= ids.max() < config.vocab_size,
             f"Token ids must be from 0 to {config.vocab_size - 1}; got {ids.min()} to {ids.max()}.",
         )
-        padding = min(config.context, round_up(max(16, length))) - length
+        padding = padded_length(length, config.context) - length
         padded = np.pad(ids.astype(np.int32), [(0, 0), (0, padding)])
-        return apply(self.network, self.params, padded)[:, :length]
+        return apply(self._fast_network, self.params, padded)[:, :length]
 
     def generate(self, prompts: str | Sequence[str] = "", **options: Any) -> list[str]:
         """`num_samples` continuations of each prompt, in order. Options are `Sampling`'s."""
         prompts, sampling = _as_texts(prompts), Sampling(**options)
         pieces: list[list[str]] = [[] for _ in range(len(prompts) * sampling.num_samples)]
-        for row, text in generate_pieces(self.network, self.params, self._rules, prompts, sampling):
+        for row, text in generate_pieces(
+            self._fast_network, self.params, self._framing, prompts, sampling
+        ):
             pieces[row].append(text)
         return ["".join(row) for row in pieces]
 
     def stream(self, prompt: str = "", **options: Any) -> Iterator[str]:
         """One continuation, a piece at a time as it is made."""
-        sampling, rules = Sampling(**options), self._rules
+        sampling, framing = Sampling(**options), self._framing
         require(sampling.num_samples == 1, "stream() gives one sample. Use generate() for more.")
-        rules.encode_prompt(prompt)  # to fail now, not at the first piece
-        pieces = generate_pieces(self.network, self.params, rules, [prompt], sampling, eager=True)
+        framing.encode_prompt(prompt)  # to fail now, not at the first piece
+        pieces = generate_pieces(
+            self._fast_network, self.params, framing, [prompt], sampling, eager=True
+        )
         return (text for _, text in pieces if text)
 
     def score(
@@ -96,14 +106,14 @@ class Model:
         texts = _as_texts(texts)
         contexts = [contexts] * len(texts) if isinstance(contexts, str) else _as_texts(contexts)
         require(len(contexts) == len(texts), "Give one context, or one for each text.")
-        return score_texts(self._evaluator, self._rules, texts, contexts)
+        return score_texts(self._evaluator, self._framing, texts, contexts)
 
     def evaluate(self, data: PathLike, stride: int | None = None, **options: Any) -> dict[str, Any]:
         """Loss on text, or a task's metrics on a table. Options are `TableOptions`'."""
         table = TableOptions(**options)
         if self.task or table.task:
             require(stride is None, "stride is for running text. A table's rows are scored whole.")
-            return self._judge(data, table, labelled=True).metrics()
+            return self._score_table(data, table, labelled=True).metrics()
         require(
             not (table.label or table.choices or table.label_words or table.suffix),
             "This model is not fine-tuned. To score a table zero-shot, give --task.",
@@ -116,95 +126,126 @@ class Model:
             column=table.text[0] if table.text else DataConfig.column,
         )
         corpus = open_corpus(text, self.tokenizer)
-        return evaluate_corpus(self._evaluator, corpus, self._rules.config.context, stride)
+        return evaluate_corpus(self._evaluator, corpus, self._framing.config.context, stride)
 
     def predict(self, data: PathLike, **options: Any) -> list[dict[str, Any]]:
         """A prediction and its probabilities for each row of a table, in order."""
-        return self._judge(data, TableOptions(**options), labelled=False).predictions()
+        return self._score_table(data, TableOptions(**options), labelled=False).predictions()
+
+    def inspect(self, text: str) -> Inspection:
+        """The text's tokens, with every hidden state, attention map and log-probability."""
+        self._require_unrounded()
+        [text] = _as_texts([text])
+        return inspect_text(self.network, self.params, self._framing, text)
+
+    def embed(self, texts: str | Sequence[str]) -> Float[NDArray, "N D"]:
+        """The mean of each text's last hidden states."""
+        return embed_texts(self._evaluator, self._framing, _as_texts(texts))
 
     def export(self, folder: PathLike) -> None:
         """Write a folder that transformers loads."""
         huggingface.write_folder(self.stored(), Path(folder).expanduser())
 
     def stored(self) -> StoredModel:
+        self._require_unrounded()
         weights = {name: np.asarray(leaf) for name, leaf in dotted(self.params).items()}
+        network = None if type(self.network) is GPT else type(self.network).__name__
+        return StoredModel(
+            self.config, weights, self.tokenizer, self.lines, self.task, self.positions, network
+        )
+
+    def _require_unrounded(self) -> None:
         require(
-            all(weight.dtype == np.float32 for weight in weights.values()),
+            all(leaf.dtype == np.float32 for leaf in jax.tree.leaves(self.params)),
             'This model was rounded as it was loaded. Load it with precision="float32".',
         )
-        return StoredModel(
-            self.config, weights, self.tokenizer, self.lines, self.task, self.positions
-        )
-
-    def _judge(self, data: PathLike, options: TableOptions, labelled: bool) -> Judged:
-        require(isinstance(data, str | os.PathLike), "data must be the path of a table's file.")
-        return judge_table(self._evaluator, self._rules, self.task, str(data), options, labelled)
 
     @property
-    def _rules(self) -> TextRules:
+    def _fast_network(self) -> GPT:
+        """A network that was built by hand has the plain operations, which are slower."""
+        if type(self.network.ops) is not Operations:
+            return self.network
+        backend = choose_backend(self.config, jax.local_devices()[0], self.network.ops.dtype)
+        return self.network.clone(ops=backend)
+
+    def _score_table(self, data: PathLike, options: TableOptions, labelled: bool) -> ScoredTable:
+        require(isinstance(data, str | os.PathLike), "data must be the path of a table's file.")
+        return score_table(self._evaluator, self._framing, self.task, str(data), options, labelled)
+
+    @property
+    def _framing(self) -> Framing:
         reached = replace(self.config, context=self.positions or self.config.context)
-        return TextRules(reached, self.tokenizer, self.lines)
+        return Framing(reached, self.tokenizer, self.lines)
 
     @property
     def _evaluator(self) -> Evaluator:
-        return Evaluator(self.network, self.params)
+        return Evaluator(self._fast_network, self.params)
 
 
 def load(
-    name: PathLike, precision: Precision = "float32", splitting: huggingface.Splitting = "openai"
+    name: PathLike,
+    precision: Precision = "float32",
+    splitting: huggingface.Splitting = "openai",
+    network: type[GPT] | None = None,
 ) -> Model:
     """Open a run folder, a Hugging Face format folder or a model on the hub."""
     require(precision in ("float32", "bfloat16", "int8"), f"Unknown precision {precision!r}.")
     require(splitting in ("openai", "huggingface"), f"Unknown splitting {splitting!r}.")
     runtime.cache_compilations()
-    stored = read_model(name, splitting)
+    network, stored = _own_code(network).network, read_model(name, splitting)
+    stored.require_network(network, name)
     dtype = "float32" if precision == "int8" else precision
     backend = choose_backend(stored.config, jax.local_devices()[0], dtype)
+    module = (network or GPT)(stored.config, backend)
+    weights, stored = dict(stored.weights), replace(stored, weights={})
+    shapes = parameter_shapes(module, stored.task)
+    check_shapes(weights, shapes, name)
+    # Only GPT's own matrices are rounded, as other layers may not know what to do with that.
+    rounded = parameter_shapes(GPT(stored.config)) if precision != "float32" else {}
     params = {}
-    for key in list(stored.weights):  # one at a time, so that two copies are never held
-        weight = jax.device_put(stored.weights.pop(key))
-        if weight.ndim == 2 and not key.startswith(("position_embedding", "task_head")):
-            if precision == "int8":
-                weight, params[key.removesuffix("weight") + "scale"] = jax.jit(quantize)(weight)
-            elif precision == "bfloat16":
-                weight = weight.astype(dtype)
-        params[key] = weight.block_until_ready()
-    network = GPT(stored.config, backend)
-    return Model(
-        network,
-        nested(params),
-        stored.tokenizer,
-        stored.lines,
-        stored.task,
-        str(name),
-        stored.positions,
-    )
+    for key in shapes:  # one at a time, so that two copies of the model are never held
+        weight: Any = jax.device_put(weights.pop(key))
+        if len(rounded.get(key, ())) == 2 and not key.startswith("position_embedding"):
+            weight = jax.jit(quantize)(weight) if precision == "int8" else weight.astype(dtype)
+        params[key] = jax.block_until_ready(weight)
+    facts = stored.tokenizer, stored.lines, stored.task, str(name), stored.positions
+    return Model(module, nested(params), *facts)
 
 
-def init(config: ModelConfig, seed: int = 0, task: Task | None = None) -> dict:
-    """Fresh parameters for `GPT(config)`."""
-    return jax.device_put(nested(initial_weights(config, seed, task)))
+def init(config: ModelConfig | GPT, seed: int = 0, task: Task | None = None) -> dict:
+    """Fresh parameters for a network, or for `GPT(config)`."""
+    network = GPT(config) if isinstance(config, ModelConfig) else config
+    return jax.device_put(nested(initial_weights(network, seed, task)))
 
 
 def train(
-    config: ConfigLike = "demo", on_step: OnStep | None = None, progress: bool | None = None
+    config: ConfigLike = "demo",
+    on_step: OnStep | None = None,
+    progress: bool | None = None,
+    *,
+    network: type[GPT] | None = None,
+    optimizer: optax.GradientTransformation | None = None,
 ) -> Model:
     """Pretrain, or resume, and return the best checkpoint. Its `name` is the run folder.
 
     Notices and progress are shown if `progress` is true, which it is unless `on_step` is given.
+    An `optimizer` is used as it is, with its own rate and clipping.
     """
-    started = time.monotonic()
+    started, config = time.monotonic(), _as_config(config, "train", optimizer)
     with _reporting(on_step, progress) as report:
-        model, verdict = pretrain(_as_config(config, "train"), report, started)
+        model, verdict = pretrain(config, report, started, network, optimizer)
         log.info("%s", verdict)
     return model
 
 
-def pretrain(config: Config, on_step: OnStep, started: float) -> tuple[Model, str]:
+def pretrain(
+    config: Config, on_step: OnStep, started: float, network: Any = None, optimizer: Any = None
+) -> tuple[Model, str]:
     """The best checkpoint, and the verdict on it."""
     _tune_process()
-    folder, verdict = run_job(pretraining_job(config, this_hardware()), on_step, started)
-    return load(folder), verdict
+    setup = set_up_pretraining(config, this_hardware(), own=_own_code(network, optimizer))
+    folder, verdict = run_training(setup, on_step, started)
+    return load(folder, network=network), verdict
 
 
 def finetune(
@@ -212,31 +253,41 @@ def finetune(
     config: ConfigLike,
     on_step: OnStep | None = None,
     progress: bool | None = None,
+    *,
+    network: type[GPT] | None = None,
+    optimizer: optax.GradientTransformation | None = None,
 ) -> Model:
     """Fine-tune on a labelled table. Dotted keys change the paper's recipe."""
-    name = model.name if isinstance(model, Model) else str(model)
-    config = replace(_as_config(config, "finetune"), init=name)
+    config = _as_config(config, "finetune", optimizer)
     _tune_process()
     with _reporting(on_step, progress) as report:
-        base = model.stored() if isinstance(model, Model) else read_model(model)
-        job = finetuning_job(base, config)
-        del base  # so that its weights are freed once they are on the device
-        folder, verdict = run_job(job, report)
+        setup = finetuning_setup(model, config, network, optimizer)
+        folder, verdict = run_training(setup, report)
         if verdict:
             log.info("%s", verdict)
-    return load(folder)
+    return load(folder, network=setup.own.network)
 
 
-def estimate(config: ConfigLike) -> dict[str, str]:
+def finetuning_setup(
+    model: Model | PathLike, config: Config, network: Any = None, optimizer: Any = None
+) -> RunSetup:
+    if isinstance(model, Model):
+        own = _own_code(network or type(model.network), optimizer)
+        return set_up_finetuning(model.stored, replace(config, init=model.name), own)
+    own = _own_code(network, optimizer)
+    return set_up_finetuning(partial(read_model, model), replace(config, init=str(model)), own)
+
+
+def estimate(config: ConfigLike, network: type[GPT] | None = None) -> dict[str, str]:
     """What a run would cost. Without data, what one step of full rows would."""
     config = _as_config(config, "train")
     if config.task.train and config.init:
-        job = finetuning_job(read_model(config.init), config)
+        setup = finetuning_setup(config.init, config, network)
     elif config.data.path:
-        job = pretraining_job(config, this_hardware())
+        setup = set_up_pretraining(config, this_hardware(), own=_own_code(network))
     else:
-        model = read_model(config.init).config if config.init else config.model
         require(config.preset != "auto", "The auto preset is sized to its text. Give --data.path.")
+        model = read_model(config.init).config if config.init else config.model
         if not config.init:
             kind = config.data.tokenizer
             require(
@@ -244,9 +295,24 @@ def estimate(config: ConfigLike) -> dict[str, str]:
             )
             model = replace(model, vocab_size=(read_tokenizer(kind) or config.data).vocab_size)
         length = config.data.window or model.context
-        return make_plan(replace(config, model=model), length).estimates(config.train.steps, length)
-    plan = make_plan(job.config, job.train.length)
-    return plan.estimates(job.steps, job.train.target_count / len(job.train))
+        placement = place_run(replace(config, model=model), length, network)
+        return placement.estimates(config.train.steps, length)
+    placement = place_run(setup.config, setup.train.length, network, setup.task)
+    return placement.estimates(setup.steps, setup.train.target_count / len(setup.train))
+
+
+def _own_code(network: Any = None, optimizer: Any = None) -> OwnCode:
+    is_module = isinstance(network, type) and issubclass(network, nn.Module)
+    require(
+        network is None or (is_module and hasattr(network, "logits")),
+        "A network is a class, not an instance: a subclass of gpt1_jax.GPT, or of gpt1_jax.Layer "
+        "with GPT's __call__ and logits.",
+    )
+    require(
+        optimizer is None or isinstance(optimizer, optax.GradientTransformation),
+        "An optimizer is an optax transformation, such as optax.lion(1e-4).",
+    )
+    return OwnCode(None if network is GPT else network, optimizer)
 
 
 def _as_texts(texts: str | Sequence[str]) -> tuple[str, ...]:
@@ -258,12 +324,12 @@ def _as_texts(texts: str | Sequence[str]) -> tuple[str, ...]:
     return texts
 
 
-def _as_config(config: ConfigLike, command: str) -> Config:
-    if isinstance(config, Config):
-        return config
+def _as_config(config: ConfigLike, command: str, optimizer: Any = None) -> Config:
     if isinstance(config, Mapping):
+        unused = [key for key in dotted(dict(config)) if optimizer and key.startswith("optim.")]
+        require(not unused, f"Your optimizer is used as it is. Leave out {', '.join(unused)}.")
         return load_config_for(command, None, config)
-    return load_config(config)
+    return config if isinstance(config, Config) else load_config(config)
 
 
 @contextmanager

@@ -5,6 +5,11 @@ class UserError(ValueError):
     """A mistake in what the user gave us. The message names the cause and the mend."""
 
 
+def require(condition: object, message: str) -> None:
+    if not condition:
+        raise UserError(message)
+
+
 class RunError(RuntimeError):
     """A run that could not go on: it diverged, or its checkpoint could not be written."""
 

@@ -7,7 +7,10 @@ import platform
 import sys
 from pathlib import Path
 
-from gpt1_jax.config import ClusterConfig, Config
+from gpt1_jax.config import Config
+from gpt1_jax.config.schema import ClusterConfig
+from gpt1_jax.config.wording import gigabytes
+from gpt1_jax.errors import require
 
 log = logging.getLogger(__name__)
 
@@ -22,8 +25,30 @@ def cache_dir() -> Path:
     return Path(os.environ.get("GPT1_CACHE") or home / "gpt1").resolve()
 
 
+def host_memory() -> int:
+    import psutil
+
+    limit = Path("/sys/fs/cgroup/memory.max")  # a container's share
+    allowed = limit.read_text().strip() if limit.exists() else "max"
+    total = psutil.virtual_memory().total
+    return min(total, int(allowed)) if allowed.isdigit() else total
+
+
+def require_weights_fit(parameters: int) -> None:
+    require(
+        4 * parameters <= host_memory(),
+        f"This model needs about {gigabytes(4 * parameters)} for its weights alone, and this "
+        f"machine has {gigabytes(host_memory())}. Lower model.width, model.layers or "
+        "model.context, or choose a smaller model.",
+    )
+
+
 def keep_freed_memory() -> None:
-    """XLA:CPU allocates a step's scratch memory anew each time, and page-faults all of it."""
+    """Tells the C library to keep freed memory, and not to hand it back to the system.
+
+    On a CPU, XLA allocates a step's scratch memory anew each time. Fresh memory is slow, as the
+    system has to clear each page when it is first touched.
+    """
     if platform.libc_ver()[0] == "glibc":
         mallopt = ctypes.CDLL(None).mallopt
         mallopt(M_ARENA_MAX, 1)
@@ -41,7 +66,10 @@ def return_freed_memory() -> None:
 
 
 def restart_with_huge_pages() -> None:
-    """Makes faulting in those larger blocks cheap. glibc reads this only as a process starts."""
+    """Restarts this process with huge pages, which make very large fresh blocks cheaper.
+
+    The C library reads that setting only as a process starts.
+    """
     is_plain_launch = sys.orig_argv[1:] == sys.argv
     if is_plain_launch and "GLIBC_TUNABLES" not in os.environ and platform.libc_ver()[0] == "glibc":
         os.execve(sys.executable, [sys.executable, *sys.argv], os.environ | HUGE_PAGES)
@@ -57,7 +85,7 @@ def cache_compilations() -> None:
 
 
 def configure_training(config: Config) -> None:
-    """The settings that JAX fixes at its first operation, so call this before it."""
+    """Applies the settings that JAX reads only once. Call this before JAX's first operation."""
     if config.train.deterministic:
         flags = os.environ.get("XLA_FLAGS", "")
         os.environ["XLA_FLAGS"] = f"{flags} --xla_gpu_deterministic_ops=true"
@@ -77,7 +105,7 @@ def report_unused_gpu() -> None:
 
 
 def is_first_host() -> bool:
-    """The one that writes files and logs."""
+    """The first host is the one that writes files and logs."""
     import jax
 
     return jax.process_index() == 0

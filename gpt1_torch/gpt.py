@@ -15,11 +15,13 @@ class Attention(nn.Module):
         self.out = nn.Linear(config.width, config.width)
 
     def forward(self, x: Tensor) -> Tensor:
-        heads = self.qkv(x).unflatten(-1, (-1, self.config.head_size)).transpose(1, 2)
-        q, k, v = heads.chunk(3, dim=1)
+        q, k, v = self.queries_keys_values(x).transpose(1, 3).unbind(2)
         rate = self.config.dropout_rate("attention") if self.training else 0.0
         y = F.scaled_dot_product_attention(q, k, v, dropout_p=rate, is_causal=True)
         return self.out(y.transpose(1, 2).flatten(2))
+
+    def queries_keys_values(self, x: Tensor) -> Tensor:
+        return self.qkv(x).unflatten(-1, (3, self.config.heads, self.config.head_size))
 
 
 class MLP(nn.Module):
@@ -37,11 +39,17 @@ class Block(nn.Module):
     def __init__(self, config: ModelConfig) -> None:
         super().__init__()
         self.config = config
-        self.attention = Attention(config)
+        self.attention = self.make_attention()
         self.attention_norm = nn.LayerNorm(config.width, config.norm_eps)
-        self.mlp = MLP(config)
+        self.mlp = self.make_mlp()
         self.mlp_norm = nn.LayerNorm(config.width, config.norm_eps)
         self.dropout = nn.Dropout(config.dropout_rate("residual"))
+
+    def make_attention(self) -> Attention:
+        return Attention(self.config)
+
+    def make_mlp(self) -> MLP:
+        return MLP(self.config)
 
     def forward(self, x: Tensor) -> Tensor:
         if self.config.norm == "post":
@@ -65,7 +73,7 @@ class GPT(nn.Module):
         self.token_embedding = nn.Embedding(config.vocab_size, config.width)
         self.position_embedding = nn.Embedding(config.context, config.width)
         self.dropout = nn.Dropout(config.dropout_rate("embedding"))
-        self.blocks = nn.ModuleList(Block(config) for _ in range(config.layers))
+        self.blocks = nn.ModuleList(self.make_block() for _ in range(config.layers))
         if config.norm == "pre":
             self.final_norm = nn.LayerNorm(config.width, config.norm_eps)
         if not config.tied_head:
@@ -73,11 +81,19 @@ class GPT(nn.Module):
         if task:
             self.task_head = nn.Linear(config.width, task.outputs)
 
+    def make_block(self) -> Block:
+        return Block(self.config)
+
     def forward(self, ids: Tensor) -> Tensor:
-        positions = torch.arange(ids.shape[1], device=ids.device)
-        x = self.dropout(self.token_embedding(ids) + self.position_embedding(positions))
+        x = self.dropout(self.embed(ids, torch.arange(ids.shape[1], device=ids.device)))
         for block in self.blocks:
             x = block(x)
+        return self.finish(x)
+
+    def embed(self, ids: Tensor, positions: Tensor) -> Tensor:
+        return self.token_embedding(ids) + self.position_embedding(positions)
+
+    def finish(self, x: Tensor) -> Tensor:
         return self.final_norm(x) if self.config.norm == "pre" else x
 
     def logits(self, hidden: Tensor) -> Tensor:

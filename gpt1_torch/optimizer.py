@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from gpt1_jax.config import MUON_COEFFICIENTS, OptimConfig
-from gpt1_jax.weights import is_block_matrix, is_decayed
+from gpt1_jax.config.parameters import is_block_matrix, is_decayed
 from gpt1_torch.gpt import GPT
 from gpt1_torch.weights import named
 
@@ -35,11 +35,13 @@ def orthogonalize(matrix: Tensor, steps: int) -> Tensor:
 class Optimizer:
     def __init__(self, network: GPT, config: OptimConfig, steps: int) -> None:
         self.config, self.steps, self.steps_taken = config, steps, 0
-        self.parameters = list(network.parameters())
+        self.parameters = [p for p in network.parameters() if p.requires_grad]
         self.momenta = {
             parameter: torch.zeros_like(parameter)
             for name, parameter in named(network).items()
-            if config.name == "muon" and is_block_matrix(name, parameter.shape)
+            if config.name == "muon"
+            and parameter.requires_grad
+            and is_block_matrix(name, parameter.shape)
         }
         rest = [parameter for parameter in self.parameters if parameter not in self.momenta]
         groups: list[dict] = [

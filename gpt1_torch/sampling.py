@@ -6,10 +6,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from gpt1_jax.config import require
+from gpt1_jax.config.inference import Sampling
 from gpt1_jax.data.tokenizer import Tokenizer
-from gpt1_jax.inference.prompts import Continuation, TextRules, random_streams
-from gpt1_jax.options import Sampling
+from gpt1_jax.errors import require
+from gpt1_jax.inference.prompts import Continuation, Framing, random_streams
 from gpt1_torch.gpt import GPT
 
 
@@ -30,12 +30,12 @@ def generate(
     """A continuation; for a seed, the one that gpt1_jax draws. `lines` overrides the run's."""
     lines = network.lines if lines is None else lines
     device, context = network.token_embedding.weight.device, network.positions
-    rules = TextRules(replace(network.config, context=context), tokenizer, lines)
+    framing = Framing(replace(network.config, context=context), tokenizer, lines)
     options = Sampling(**settings)
     require(options.num_beams == options.num_samples == 1, "The reference draws one sample.")
-    ids = rules.encode_prompt(prompt)
-    window, text = ids, Continuation(rules, ids, options.stop)
-    [stream], banned = random_streams([ids], options.seed), torch.tensor(rules.banned())
+    ids = framing.encode_prompt(prompt)
+    window, text = ids, Continuation(framing, ids, options.stop)
+    [stream], banned = random_streams([ids], options.seed), torch.tensor(framing.banned())
     pieces = []
     for _ in range(options.max_new_tokens):
         if len(window) > context:

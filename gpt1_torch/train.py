@@ -1,6 +1,7 @@
 """Pretraining on one device, from the same weights and batches as gpt1_jax. It does not resume."""
 
 import math
+import os
 import time
 from collections.abc import Callable, Sequence
 from pathlib import Path
@@ -10,25 +11,27 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+import gpt1_jax
 from gpt1_jax import runtime
 from gpt1_jax.cli.arguments import parse_config
 from gpt1_jax.cli.display import run_command, say
-from gpt1_jax.config import Config, require
-from gpt1_jax.data.batching import Layout
+from gpt1_jax.config import Config
+from gpt1_jax.config.parameters import Weights, check_frozen, is_frozen
+from gpt1_jax.data.batching import Slicing
 from gpt1_jax.data.datasets import Dataset
-from gpt1_jax.errors import RunError
-from gpt1_jax.memory import activation_bytes, host_memory, require_weights_fit, state_bytes
+from gpt1_jax.errors import RunError, require
 from gpt1_jax.storage.charts import plot_loss
-from gpt1_jax.storage.run_folder import Record, best_validation, is_out_of_patience
+from gpt1_jax.storage.run_folder import StepLog, best_validation, is_out_of_patience
 from gpt1_jax.storage.stored_model import write_weights
 from gpt1_jax.training import auto
-from gpt1_jax.training.job import Job
-from gpt1_jax.training.pretraining import pretraining_job
+from gpt1_jax.training.cost import activation_bytes, state_bytes
+from gpt1_jax.training.pretraining import set_up_pretraining
 from gpt1_jax.training.progress import displayed
+from gpt1_jax.training.run_setup import RunSetup
 from gpt1_torch.gpt import GPT
 from gpt1_torch.losses import IGNORED, lm_loss
 from gpt1_torch.optimizer import Optimizer, schedule
-from gpt1_torch.weights import from_weights, to_weights
+from gpt1_torch.weights import from_weights, named, to_weights
 
 STEPS_BETWEEN_READINGS = 10  # reading a metric makes the host wait for the device
 
@@ -72,49 +75,55 @@ def validation_loss(network: GPT, dataset: Dataset, rows: int, device: str) -> f
 
 def train(
     config: Config,
-    on_step: Callable[[Record, int], None] = lambda *_: None,
+    on_step: Callable[[StepLog, int], None] = lambda *_: None,
     loss_of: Callable = lm_loss,
 ) -> Path:
     """`loss_of` may be a compiled `lm_loss`."""
     require(not config.train.minutes, "Only gpt1 train has train.minutes. Give train.steps.")
     device = "cuda" if torch.cuda.is_available() else "cpu"
-    job = pretraining_job(config, auto.GPU if device == "cuda" else auto.CPU, "torch")
-    folder, order, settings = job.folder("torch"), job.order(), job.config.train
+    setup = set_up_pretraining(config, auto.GPU if device == "cuda" else auto.CPU, "torch")
+    folder, order, settings = setup.folder("torch"), setup.order(), setup.config.train
     require(not folder.has_weights(), f"{folder.path} already holds a run. Choose another --out.")
-    require_weights_fit(job.config.model)
+    weights = _first_weights(setup)
+    parameters = sum(weight.size for weight in weights.values())
     has_bfloat16 = device == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False)
     bfloat16 = has_bfloat16 if settings.precision == "auto" else settings.precision == "bfloat16"
-    memory = torch.cuda.mem_get_info()[1] if device == "cuda" else host_memory()
-    model, length = job.config.model, job.train.length
+    memory = torch.cuda.mem_get_info()[1] if device == "cuda" else runtime.host_memory()
+    model, length = setup.config.model, setup.train.length
     token_bytes = activation_bytes(model, length) + 12 * model.vocab_size  # and logits, thrice
-    layout = Layout(1, (memory - state_bytes(model)) // 2 // token_bytes, settings.accumulation)
-    slices, rows, _ = layout.shape(settings.batch_size, length)
+    slicing = Slicing(
+        1, (memory - state_bytes(parameters)) // 2 // token_bytes, settings.accumulation
+    )
+    slices, rows, _ = slicing.shape(settings.batch_size, length)
     torch.manual_seed(settings.seed)
-    network = from_weights(job.config.model, job.take_initial_weights()).to(device)
-    optimizer = Optimizer(network, config.optim, job.steps)
+    network = from_weights(setup.config.model, weights).to(device)
+    del weights
+    for name, parameter in named(network).items():
+        parameter.requires_grad_(not is_frozen(name, settings.freeze))
+    optimizer = Optimizer(network, config.optim, setup.steps)
 
-    records: list[Record] = []
-    with folder.claim(job.settings("torch"), job.tokenizer):
+    records: list[StepLog] = []
+    with folder.claim(setup.settings("torch"), setup.tokenizer):
         folder.keep_records(records)
         unread, read_at = [], time.time()
-        for step in range(1, job.steps + 1):
-            ids, targets = padded_batch(job.train, order(step - 1), device)
+        for step in range(1, setup.steps + 1):
+            ids, targets = padded_batch(setup.train, order(step - 1), device)
             metrics = train_step(
                 network.train(), optimizer, ids, targets, slices, bfloat16, loss_of
             )
             unread.append(torch.stack([*metrics, (targets != IGNORED).sum()]))
-            pauses = step % job.eval_every == 0 or step == job.steps
+            pauses = step % setup.eval_every == 0 or step == setup.steps
             if not pauses and step % STEPS_BETWEEN_READINGS:
                 continue
-            new = _read(unread, job, step, read_at)
-            if pauses and job.val:
-                new[-1]["val_loss"] = validation_loss(network, job.val, rows, device)
+            new = _read(unread, setup, step, read_at)
+            if pauses and setup.val:
+                new[-1]["val_loss"] = validation_loss(network, setup.val, rows, device)
             records += new
             folder.add_records(new)
             if pauses and best_validation(records) in (new[-1], None):
                 write_weights(to_weights(network), folder.weights_file)
             for record in new:
-                on_step(record, job.steps)
+                on_step(record, setup.steps)
             unread, read_at = [], time.time()
             if pauses and is_out_of_patience(records, settings.patience):
                 break
@@ -122,14 +131,26 @@ def train(
     return folder.path
 
 
-def _read(unread: list[Tensor], job: Job, last_step: int, since: float) -> list[Record]:
-    readings, now, optim = torch.stack(unread).tolist(), time.time(), job.config.optim
+def _first_weights(setup: RunSetup) -> Weights:
+    """JAX draws them, and must leave the GPU's memory to PyTorch."""
+    os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+    from gpt1_jax.model.functions import parameter_shapes
+    from gpt1_jax.training.first_weights import first_weights
+
+    shapes = parameter_shapes(gpt1_jax.GPT(setup.config.model))
+    check_frozen(list(shapes), setup.config.train.freeze)
+    runtime.require_weights_fit(sum(map(math.prod, shapes.values())))
+    return first_weights(setup)
+
+
+def _read(unread: list[Tensor], setup: RunSetup, last_step: int, since: float) -> list[StepLog]:
+    readings, now, optim = torch.stack(unread).tolist(), time.time(), setup.config.optim
     speed = sum(tokens for _, _, tokens in readings) / (now - since)
     records = []
     for step, (loss, norm, _) in enumerate(readings, last_step - len(readings) + 1):
         if not math.isfinite(loss + norm):
             raise RunError(f"The loss is not finite at step {step}. Try a lower optim.lr.")
-        rate = optim.lr * schedule(optim, job.steps, step - 1)
+        rate = optim.lr * schedule(optim, setup.steps, step - 1)
         record = {"step": step, "loss": loss, "lr": rate, "grad_norm": norm}
         records.append(record | {"tokens_per_s": speed, "time": now})
     return records
@@ -139,6 +160,7 @@ def main(argv: Sequence[str], loss_of: Callable = lm_loss) -> int:
     def command() -> None:
         config, flags = parse_config("train", argv)
         require(not flags["dry_run"], "Only gpt1 train has --dry_run.")
+        require(not flags["network"], "The reference trains only its own network.")
         runtime.keep_freed_memory()
         with displayed() as on_step:
             folder = train(config, on_step, loss_of)

@@ -6,8 +6,8 @@ import numpy as np
 import pytest
 from jax.sharding import Mesh
 
-from gpt1_jax.model.attention import Visibility, attend
-from gpt1_jax.model.backend import Backend
+from gpt1_jax.model.fast.backend import Backend
+from gpt1_jax.model.gpt import Operations, Visibility
 from parity_tests.shared import assert_close
 
 CAPABILITY = float(getattr(jax.devices()[0], "compute_capability", 0))
@@ -31,7 +31,7 @@ def outputs_and_gradients(backend, length, head_size, rate, packed, rows=4, head
         visible = Visibility(None, example, np.cumsum(rng.random(example.shape) < 0.1, axis=1) % 3)
 
     def run(qkv, d_out):
-        out, pull = jax.vjp(lambda qkv: attend(qkv, visible, rate, 7, backend), qkv)
+        out, pull = jax.vjp(lambda qkv: backend.attend(qkv, visible, rate, 7), qkv)
         return dict(zip(("out", "q", "k", "v"), (out, *jnp.unstack(pull(d_out)[0], axis=2))))
 
     shapes = (rows, length, 3, heads, head_size), (rows, length, heads, head_size)
@@ -41,7 +41,7 @@ def outputs_and_gradients(backend, length, head_size, rate, packed, rows=4, head
 
 def compare(backend, tolerance, *case, **sizes):
     results = []
-    for each in backend, Backend():
+    for each in backend, Operations():
         run, arguments = outputs_and_gradients(each, *case, **sizes)
         results.append({name: np.float32(x) for name, x in run(*arguments).items()})
     assert_close(*results, tolerance)

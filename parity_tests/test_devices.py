@@ -8,12 +8,12 @@ import numpy as np
 import optax
 import pytest
 
-from gpt1_jax.batch import Batch
 from gpt1_jax.config import dotted, nested
-from gpt1_jax.data.batching import Layout, Order, StepBatches
+from gpt1_jax.data.batch import Batch
+from gpt1_jax.data.batching import Order, Slicing, StepBatches
+from gpt1_jax.data.corpus.splits import Split
 from gpt1_jax.data.datasets import text_dataset
-from gpt1_jax.data.splits import Split
-from gpt1_jax.model.backend import Backend
+from gpt1_jax.model.fast.backend import Backend
 from gpt1_jax.model.gpt import GPT
 from gpt1_jax.model.losses import Objective
 from gpt1_jax.training.parallel import Devices
@@ -44,9 +44,9 @@ def test_four_devices_equal_one(way, lines):
     dataset = text_dataset(split, SMALL.context, wrap=True)
     order = Order(dataset, 11, seed=0)  # which four devices do not divide
 
-    one, expected = run(Devices(cpus[:1]), StepBatches(dataset, order, Layout()))
+    one, expected = run(Devices(cpus[:1]), StepBatches(dataset, order, Slicing()))
     four, metrics = run(
-        Devices(cpus, **WAYS[way]), StepBatches(dataset, order, Layout(4, slices=2))
+        Devices(cpus, **WAYS[way]), StepBatches(dataset, order, Slicing(4, slices=2))
     )
     assert_close(np.array(metrics), np.array(expected), 2e-5)
     assert_close(four.params, dotted(one.params), 2e-5)

@@ -8,16 +8,15 @@ import numpy as np
 import pytest
 
 import gpt1_jax
-from gpt1_jax.batch import Batch
 from gpt1_jax.config import dotted
-from gpt1_jax.data.batching import Layout, Order, StepBatches
+from gpt1_jax.data.batch import Batch
+from gpt1_jax.data.batching import Order, Slicing, StepBatches
+from gpt1_jax.data.corpus.splits import Split
 from gpt1_jax.data.datasets import text_dataset
-from gpt1_jax.data.splits import Split
 from gpt1_jax.inference.sampling import Sampler
-from gpt1_jax.model.backend import Backend, choose_backend
-from gpt1_jax.model.gpt import GPT
+from gpt1_jax.model.fast.backend import Backend, choose_backend
+from gpt1_jax.model.gpt import GPT, Operations
 from gpt1_jax.model.losses import Objective
-from gpt1_jax.model.norm import layer_norm
 from gpt1_jax.storage.run_folder import RunFolder
 from parity_tests.shared import SMALL, assert_close, both
 
@@ -33,12 +32,12 @@ def test_loss_and_gradients(packed, precision, remat, tolerance):
     ends = np.cumsum(rng.integers(2, 150, 30))
     split = Split(rng.integers(CONFIG.vocab_size, size=ends[-1]), ends, packed)
     dataset = text_dataset(split, CONFIG.context)
-    batch = StepBatches(dataset, Order(dataset, 5, 0), Layout(4, slices=1))(0).map(lambda x: x[0])
+    batch = StepBatches(dataset, Order(dataset, 5, 0), Slicing(4, slices=1))(0).map(lambda x: x[0])
     params, _ = both(CONFIG)
     fast = replace(choose_backend(CONFIG, jax.devices()[0], precision, remat), logits_at_once=9999)
     (loss, grads), (plain_loss, plain_grads) = (
         jax.jit(jax.value_and_grad(Objective(GPT(CONFIG, backend))))(params, batch)
-        for backend in (fast, Backend())
+        for backend in (fast, Operations())
     )
     assert_close(loss, plain_loss, tolerance / 10)
     assert_close(grads, dotted(plain_grads), tolerance)
@@ -61,7 +60,9 @@ def test_the_bfloat16_layer_norm(bias):
     x, d_out, results = (x + bias).astype("bfloat16"), d_out.astype("bfloat16"), []
     for dtype in "bfloat16", "float32":
         operands = x.astype(dtype), *np.linspace(-1, 2, 128, dtype="f").reshape(2, 64)
-        out, pull = jax.vjp(lambda *each: layer_norm(*each, 1e-5), *map(jnp.asarray, operands))
+        out, pull = jax.vjp(
+            lambda *each: Backend().normalize(*each, 1e-5), *map(jnp.asarray, operands)
+        )
         results.append([np.float32(each) for each in (out, *pull(d_out.astype(dtype)))])
     for ours, plain in zip(*results):
         assert_close(ours, plain, 5e-3)
@@ -79,6 +80,6 @@ def test_the_forms_that_a_gpu_takes(monkeypatch):
         return dotted({"loss": loss, "odds": odds} | grads)
 
     monkeypatch.setattr(jax.lax, "platform_dependent", lambda *x, cpu, default: cpu(*x))
-    plain = run(Backend())
+    plain = run(Operations())
     monkeypatch.setattr(jax.lax, "platform_dependent", lambda *x, cpu, default: default(*x))
     assert_close(run(Backend(logits_at_once=900, vocab_multiple=128)), plain, 2e-5)

@@ -4,13 +4,12 @@ import jax
 import numpy as np
 import pytest
 
-from gpt1_jax.batch import Batch
-from gpt1_jax.config import ModelConfig, dotted
-from gpt1_jax.model.backend import Backend, choose_backend
-from gpt1_jax.model.gpt import GPT, to_logits
-from gpt1_jax.model.losses import Objective
-from gpt1_torch.losses import IGNORED, lm_loss
-from parity_tests.shared import SMALL, TOLERANCE, assert_close, both, gradients, tensor
+from gpt1_jax.config import ModelConfig
+from gpt1_jax.data.batch import Batch
+from gpt1_jax.model.fast.backend import Backend, choose_backend
+from gpt1_jax.model.gpt import GPT, Operations
+from gpt1_torch import parity
+from parity_tests.shared import SMALL, both
 
 ARCHITECTURES = {
     "gpt1": {},
@@ -23,38 +22,16 @@ ARCHITECTURES = {
 }
 
 
-def compare(config, backend, rows=3, jax_config=None):
+def compare(config, ops, rows=3, jax_config=None):
     """Each layer's output, the logits, the loss and every gradient."""
-    rng, tolerance = np.random.default_rng(0), TOLERANCE[backend.dtype]
+    rng = np.random.default_rng(0)
     ids, target = rng.integers(config.vocab_size, size=(2, rows, config.context), dtype=np.int32)
-    counted = rng.random(ids.shape) < 0.8
-    params, reference = both(config, backend.dtype)
-    network = GPT(jax_config or config, backend)
-
-    expected = {}
-    for name, module in reference.named_modules():
-        if name and name != "blocks" and not name.endswith(("dropout", "gelu")):
-            key = name.replace("blocks.", "blocks_")
-            module.register_forward_hook(lambda _, __, out, key=key: expected.update({key: out}))
-    expected_logits = reference.logits(reference(tensor(ids)))
-    expected_loss = lm_loss(reference, tensor(ids), tensor(np.where(counted, target, IGNORED)))
-    expected_loss.backward()
-
-    @jax.jit
-    def run(params):
-        (hidden, _), seen = network.apply({"params": params}, ids, capture_intermediates=True)
-        outputs = {name: jax.tree.leaves(calls)[0] for name, calls in dotted(seen).items()}
-        batch = Batch(ids, target, counted.astype(backend.dtype))
-        loss, grads = jax.value_and_grad(Objective(network))(params, batch)
-        return outputs, to_logits(network, params, hidden), loss, grads
-
-    outputs, logits, loss, grads = run(params)
-    assert len(expected) >= 2 + 9 * config.layers
-    for name, output in expected.items():
-        assert_close(outputs[f"intermediates.{name}.__call__"], output, tolerance, name)
-    assert_close(logits, expected_logits, tolerance, "logits")
-    assert_close(loss, expected_loss, tolerance, "loss")
-    assert_close(grads, gradients(reference), tolerance, "gradient of")
+    batch = Batch(ids, target, (rng.random(ids.shape) < 0.8).astype(ops.dtype))
+    params, reference = both(config, ops.dtype)
+    results = parity.compare(GPT(jax_config or config, ops), params, reference, batch)
+    assert len(results) >= 6 + 22 * config.layers
+    for each in results:
+        assert each.agrees, f"{each.kind} of {each.name}: off by {each.error:.2g}"
 
 
 @pytest.mark.parametrize("name", ARCHITECTURES)
@@ -64,9 +41,9 @@ def test_float32_on_the_fast_paths(name):
 
 
 @pytest.mark.parametrize("name", ARCHITECTURES)
-def test_float64_on_plain_attention(name):
+def test_float64_on_the_plain_operations(name):
     with jax.enable_x64():
-        compare(replace(SMALL, **ARCHITECTURES[name]), Backend("float64"))
+        compare(replace(SMALL, **ARCHITECTURES[name]), Operations("float64"))
 
 
 def test_full_size():
@@ -75,7 +52,7 @@ def test_full_size():
 
 
 @pytest.mark.parametrize("mistake", [{"gelu": "erf"}, {"norm_eps": 1e-6}], ids=str)
-@pytest.mark.parametrize("dtype", TOLERANCE)
+@pytest.mark.parametrize("dtype", parity.TOLERANCE)
 def test_a_swapped_default_is_caught(mistake, dtype):
     with jax.enable_x64(dtype == "float64"), pytest.raises(AssertionError, match="off by"):
         compare(SMALL, Backend(dtype), jax_config=replace(SMALL, **mistake))

@@ -5,10 +5,10 @@ import numpy as np
 import pytest
 
 from gpt1_jax.config import Task, dotted
-from gpt1_jax.data.batching import Layout, Order, StepBatches
+from gpt1_jax.data.batching import Order, Slicing, StepBatches
 from gpt1_jax.data.datasets import Example, Examples
 from gpt1_jax.inference.evaluator import Evaluator
-from gpt1_jax.model.backend import Backend
+from gpt1_jax.model.fast.backend import Backend
 from gpt1_jax.model.gpt import GPT
 from gpt1_jax.model.losses import Objective
 from gpt1_torch.losses import task_loss
@@ -38,7 +38,7 @@ def test_logits_loss_and_gradients(case):
         examples.append(Example(context, tuple(tokens(12) for _ in range(count)), float(label)))
     dataset = Examples(examples, is_task=True)
     order = Order(dataset, 9, seed=0)
-    batch = StepBatches(dataset, order, Layout(slices=1))(0).map(lambda rows: rows[0])
+    batch = StepBatches(dataset, order, Slicing(slices=1))(0).map(lambda rows: rows[0])
     assert batch.example.max() > 1, "nothing was packed"
 
     params, reference = both(SMALL, task=task)

@@ -8,10 +8,10 @@ import pytest
 import gpt1_jax
 import gpt1_torch
 from gpt1_jax.config import OptimConfig, dotted
-from gpt1_jax.data.batching import Layout, Order, StepBatches
+from gpt1_jax.data.batching import Order, Slicing, StepBatches
+from gpt1_jax.data.corpus.splits import Split
 from gpt1_jax.data.datasets import text_dataset
-from gpt1_jax.data.splits import Split
-from gpt1_jax.model.backend import Backend
+from gpt1_jax.model.fast.backend import Backend
 from gpt1_jax.model.gpt import GPT
 from gpt1_jax.model.losses import Objective
 from gpt1_jax.training.optimizer import make_optimizer
@@ -34,7 +34,7 @@ def test_float64_trajectory(name, schedule, lines):
     tokens = rng.zipf(1.5, ends[-1]) % SMALL.vocab_size
     dataset = text_dataset(Split(tokens, ends, lines), SMALL.context, wrap=True)
     order = Order(dataset, 7, seed=0)
-    batches = StepBatches(dataset, order, Layout(slices=3))
+    batches = StepBatches(dataset, order, Slicing(slices=3))
     config = OptimConfig(
         name, 3e-3, 5e-3, schedule=schedule, weight_decay=0.1, clip=0.7, final_lr_fraction=0.1
     )
@@ -56,8 +56,9 @@ def test_float64_trajectory(name, schedule, lines):
         assert_close(state.params, gpt1_torch.to_weights(reference), 1e-7)
 
 
-def test_both_commands_train_alike_and_open_each_others_runs(tiny, tmp_path):
-    settings = tiny | {"model.dropout": 0.0, "train.precision": "float32"}
+@pytest.mark.parametrize("frozen", [{}, {"train.freeze": "blocks_0.mlp"}], ids=len)
+def test_both_commands_train_alike_and_open_each_others_runs(tiny, tmp_path, frozen):
+    settings = tiny | frozen | {"model.dropout": 0.0, "train.precision": "float32"}
     ours = gpt1_jax.train(settings | {"out": tmp_path / "jax"})
     flags = [f"--{key}={value}" for key, value in settings.items()]
     assert reference_training.main([*flags, f"--out={tmp_path / 'torch'}"]) == 0

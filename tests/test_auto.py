@@ -8,11 +8,11 @@ import pytest
 
 import gpt1_jax
 from gpt1_jax import DataConfig, load_config
-from gpt1_jax.data.sources import find_sources
-from gpt1_jax.data.survey import survey_text
+from gpt1_jax.data.corpus.sources import find_sources
+from gpt1_jax.data.corpus.survey import survey_text
 from gpt1_jax.storage.run_folder import RunFolder
 from gpt1_jax.training import auto, progress, timing
-from gpt1_jax.training.pretraining import pretraining_job
+from gpt1_jax.training.pretraining import set_up_pretraining
 
 rng = random.Random(0)
 WORDS = ["".join(rng.choices("etaoinshrdlu", k=rng.randint(2, 7))) for _ in range(3000)]
@@ -40,7 +40,7 @@ def texts(tmp_path_factory):
 
 
 def chosen(path, hardware=auto.CPU, **settings):
-    return pretraining_job(load_config(None, {"data.path": path} | settings), hardware)
+    return set_up_pretraining(load_config(None, {"data.path": path} | settings), hardware)
 
 
 @pytest.mark.parametrize(
@@ -69,8 +69,8 @@ def test_more_text_time_or_device_gives_a_larger_model(texts):
     assert small.config.model.dropout > large.config.model.dropout
     assert small.passes <= 1.05 * auto.MOST_PASSES
     longer = chosen(texts / "large.txt", **{"train.minutes": 30})
-    for job in longer, chosen(texts / "large.txt", auto.GPU):
-        assert job.config.model.width > large.config.model.width
+    for setup in longer, chosen(texts / "large.txt", auto.GPU):
+        assert setup.config.model.width > large.config.model.width
 
 
 def test_the_default_never_measures_the_machine(texts):
@@ -97,7 +97,7 @@ def test_what_the_user_gives_is_kept(texts, given):
 def test_a_change_to_a_loaded_config_is_kept(texts):
     config = load_config("auto", {"data.path": texts / "small.txt"})
     config = replace(config, model=replace(config.model, layers=5))
-    assert pretraining_job(config).config.model.layers == 5
+    assert set_up_pretraining(config).config.model.layers == 5
 
 
 def stop_at(last):
@@ -128,12 +128,12 @@ def test_a_resumed_run_keeps_its_plan(texts, tmp_path, monkeypatch):
     before = RunFolder(folder).settings()
     monkeypatch.setattr(auto, "WIDTHS", (16,))
     monkeypatch.setattr(auto, "MOST_PASSES", 3)
-    job = pretraining_job(load_config(None, settings), auto.GPU)
-    assert job.folder("jax").path == folder and job.settings("jax") == before
-    longer = pretraining_job(load_config(None, settings | {"train.steps": 9999, "out": folder}))
+    setup = set_up_pretraining(load_config(None, settings), auto.GPU)
+    assert setup.folder("jax").path == folder and setup.settings("jax") == before
+    longer = set_up_pretraining(load_config(None, settings | {"train.steps": 9999, "out": folder}))
     assert (longer.folder("jax").path, longer.steps) == (folder, 9999)
     for change in {"train.seed": 1}, {"train.steps": 9999}:  # each asks for a plan of its own
-        assert pretraining_job(load_config(None, settings | change)).config.model.width == 16
+        assert set_up_pretraining(load_config(None, settings | change)).config.model.width == 16
 
 
 def test_minutes_set_the_length_once(tiny, tmp_path, monkeypatch):

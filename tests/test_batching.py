@@ -1,9 +1,9 @@
 import numpy as np
 import pytest
 
-from gpt1_jax.data.batching import Layout, Order, StepBatches, batches_in_order
+from gpt1_jax.data.batching import Order, Slicing, StepBatches, batches_in_order
+from gpt1_jax.data.corpus.splits import Split
 from gpt1_jax.data.datasets import Example, Examples, Windows, text_dataset
-from gpt1_jax.data.splits import Split
 
 
 def counted(batch):
@@ -12,7 +12,7 @@ def counted(batch):
 
 def test_an_epoch_visits_each_window_once_in_a_new_order():
     windows = Windows(np.arange(121), 10, wrap=True)
-    batches = StepBatches(windows, Order(windows, 4, seed=0), Layout(devices=3))
+    batches = StepBatches(windows, Order(windows, 4, seed=0), Slicing(devices=3))
     epochs = [sum((counted(batches(step)) for step in range(n, n + 3)), []) for n in (0, 3)]
     assert all(len(set(epoch)) == len(epoch) == 120 for epoch in epochs)
     assert sorted(epochs[0]) != epochs[0] != epochs[1]
@@ -26,7 +26,7 @@ def test_evaluation_counts_each_token_once(seed):
     tokens, window = np.arange(ends[-1]), int(rng.integers(1, 30))
     for line_ends, first in (None, 1), (ends, 0):
         dataset = text_dataset(Split(tokens, line_ends, line_ends is not None), window)
-        batches = [batch for _, batch in batches_in_order(dataset, Layout(2, 300))]
+        batches = [batch for _, batch in batches_in_order(dataset, Slicing(2, 300))]
         assert sorted(sum(map(counted, batches), [])) == list(range(first, len(tokens)))
         assert len({batch.ids.shape for batch in batches}) == 1
         assert line_ends is None or max(batch.positions.max() for batch in batches) < window
@@ -37,7 +37,7 @@ def test_packing_keeps_each_steps_examples_in_few_dense_shapes():
     examples = [Example(np.array([0]), (np.full(n, 1),), i) for i, n in enumerate(sizes)]
     dataset = Examples(examples, is_task=True)
     order = Order(dataset, 32, seed=0)
-    batches = list(map(StepBatches(dataset, order, Layout()), range(150)))
+    batches = list(map(StepBatches(dataset, order, Slicing()), range(150)))
     for step, batch in enumerate(batches):
         assert sorted(batch.labels.value[batch.labels.weight > 0]) == sorted(order(step))
     assert len({batch.ids.shape for batch in batches}) <= 5
@@ -46,7 +46,7 @@ def test_packing_keeps_each_steps_examples_in_few_dense_shapes():
 
 def test_hosts_share_a_step():
     windows = Windows(np.arange(500), 10, wrap=True)
-    batches = StepBatches(windows, Order(windows, 14, seed=1), Layout(devices=4, slices=2))
+    batches = StepBatches(windows, Order(windows, 14, seed=1), Slicing(devices=4, slices=2))
     shares = [batches(3, host, 2).ids for host in (0, 1)]
     assert (np.concatenate(shares, axis=1) == batches(3).ids).all()
 
@@ -56,7 +56,7 @@ def test_a_gpu_gets_one_shape_of_whole_tiles():
     ends = np.cumsum(rng.integers(2, 150, 3000))
     dataset = text_dataset(Split(rng.integers(50, size=ends[-1]), ends, True), 512)
     order = Order(dataset, 32, seed=0)
-    batches = StepBatches(dataset, order, Layout(slice_tokens=2**15, one_shape=True))
+    batches = StepBatches(dataset, order, Slicing(slice_tokens=2**15, one_shape=True))
     [shape] = {batches(step).ids.shape for step in range(200)}
     assert shape[-1] == 192 and shape[1] < 32
     assert batches(199).weight.sum() == dataset.sizes[order(199)].sum()

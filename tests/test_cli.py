@@ -9,7 +9,7 @@ import pytest
 import gpt1_jax
 from gpt1_jax import UserError, load_config, runtime
 from gpt1_jax.cli.arguments import COMMANDS
-from gpt1_jax.settings import UNUSED_BY
+from gpt1_jax.config.loading import UNUSED_BY
 
 
 @pytest.mark.parametrize(
@@ -94,7 +94,7 @@ def test_help(gpt1, capsys, command):
     entries = re.findall(r"(?ms)^  (--[\w.]+)(.*?)(?=^ {0,2}\S|\Z)", capsys.readouterr().out)
     flags = {flag[2:]: " ".join(text.split()) for flag, text in entries}
     assert flags and not flags.keys() & UNUSED_BY.get(command, set())
-    for flag in flags.keys() - {"dry_run", "data", "out"}:  # a switch, and two that may be required
+    for flag in flags.keys() - {"dry_run", "data", "out", "prompt"}:  # a switch, or maybe required
         assert re.search(r"\w.* \(default: \S+\)$", flags[flag]), flag
 
 

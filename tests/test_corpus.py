@@ -13,9 +13,9 @@ import pyarrow.parquet
 import pytest
 
 from gpt1_jax import DataConfig, Tokenizer, UserError
-from gpt1_jax.data import documents, prepare
-from gpt1_jax.data.corpus import open_corpus
-from gpt1_jax.data.files import find_files
+from gpt1_jax.data.corpus import documents, prepare
+from gpt1_jax.data.corpus.files import find_files
+from gpt1_jax.data.corpus.opening import open_corpus
 from gpt1_jax.data.tokenizer import END
 
 ENGLISH = "“Café?” she said — and the naïve fellow’s answer was long.\n\n  It rained.\n" * 40

@@ -17,6 +17,16 @@ def test_the_python_page_runs(tmp_path, monkeypatch, capsys):
     assert "'probabilities': {'False'" in capsys.readouterr().out
 
 
+def test_a_layer_is_added_as_the_page_says(gpt1, tmp_path):
+    page = (ROOT / "docs/changing.md").read_text()
+    for name, code in re.findall(r"(?s)```python\n# (\S+)\n(.*?)```", page):
+        (tmp_path / name).write_text(code)
+    commands = re.findall(r"(?m)^gpt1 (.*mine.*)$", page)
+    results = [gpt1(*shlex.split(command)) for command in commands]
+    assert [status for status, _, _ in results] == [0, 0, 0]
+    assert "extra.weight" in results[0][1]
+
+
 def test_every_command_in_the_docs_parses():
     text = "\n".join(page.read_text() for page in PAGES).replace("\\\n", " ")
     commands = re.findall(r"(?m)^gpt1 (\w+) ?(.*)$", text)

@@ -10,8 +10,8 @@ from scipy import stats
 import gpt1_jax
 from gpt1_jax import Tokenizer, UserError
 from gpt1_jax.config import Task
-from gpt1_jax.data.task_inputs import task_examples
-from gpt1_jax.data.tasks import Row
+from gpt1_jax.data.tables.task_inputs import task_examples
+from gpt1_jax.data.tables.tasks import TableRow
 from gpt1_jax.inference import evaluator
 from gpt1_jax.inference.metrics import task_metrics
 
@@ -27,12 +27,12 @@ def write_table(path, header, rows):
 @pytest.mark.parametrize(
     "shape, row, expected",
     [
-        ("classification", Row(("ab",), (), 0), ["^ab$"]),
-        ("classification", Row(("a" * 8 + "bbb",), (), 0), ["^aaaaaaaa$"]),
-        ("entailment", Row(("a" * 20, "bb"), (), 0), ["^aaaaa|bb$"]),
-        ("similarity", Row(("a", "bb"), (), 0), ["^a|bb$", "^bb|a$"]),
-        ("multiple_choice", Row(("aaaaab",), ("c", "cccc"), 0), ["^aab|c$", "^aab|cccc$"]),
-        ("multiple_choice", Row(("aa",), ("b", "c" * 20), 0), ["^aa|b$", "^aa|ccccc$"]),
+        ("classification", TableRow(("ab",), (), 0), ["^ab$"]),
+        ("classification", TableRow(("a" * 8 + "bbb",), (), 0), ["^aaaaaaaa$"]),
+        ("entailment", TableRow(("a" * 20, "bb"), (), 0), ["^aaaaa|bb$"]),
+        ("similarity", TableRow(("a", "bb"), (), 0), ["^a|bb$", "^bb|a$"]),
+        ("multiple_choice", TableRow(("aaaaab",), ("c", "cccc"), 0), ["^aab|c$", "^aab|cccc$"]),
+        ("multiple_choice", TableRow(("aa",), ("b", "c" * 20), 0), ["^aa|b$", "^aa|ccccc$"]),
     ],
 )
 def test_input_transformations(shape, row, expected):

@@ -9,7 +9,7 @@ import pytest
 import gpt1_jax
 from gpt1_jax import Sampling, Tokenizer, UserError
 from gpt1_jax.inference import decoder, evaluator
-from gpt1_jax.inference.prompts import Continuation, TextRules
+from gpt1_jax.inference.prompts import Continuation, Framing
 from gpt1_jax.inference.sampling import Sampler
 
 PROMPTS = ["t", "the cat sat on a mat.\nthe dog", "", "the fox"]
@@ -62,7 +62,7 @@ def test_draws_follow_the_distribution():
 
 def test_streaming_holds_back_half_characters_and_half_stop_strings(trained):
     tokenizer = Tokenizer.train_bpe(["x"], 257)
-    text = Continuation(TextRules(trained.config, tokenizer, False), [], ["END"])
+    text = Continuation(Framing(trained.config, tokenizer, False), [], ["END"])
     pieces = [text.add([id_]) for id_ in tokenizer.encode("春EN" * 400 + "END no more")]
     assert "".join(pieces) == "春EN" * 400 and text.has_ended
 

@@ -10,22 +10,35 @@ import pytest
 import gpt1_jax
 from gpt1_jax import GPT, Batch, ModelConfig, Objective, UserError
 from gpt1_jax.config import OptimConfig, dotted
-from gpt1_jax.model.backend import Backend, choose_backend
 from gpt1_jax.model.dropout import derive_seed, dropout
-from gpt1_jax.model.matmul import project, quantize
-from gpt1_jax.weights import weight_shapes
+from gpt1_jax.model.fast.backend import Backend, choose_backend
+from gpt1_jax.model.fast.matmul import project, quantize
+from gpt1_jax.model.functions import forward
+from gpt1_jax.model.gpt import KeyValues, Visibility
 
 CONFIG = ModelConfig(layers=1, width=16, heads=2, context=8, vocab_size=11, dropout=0.0)
 IDS = np.arange(16, dtype=np.int32).reshape(2, 8) % 11
 BATCH = Batch(IDS, IDS[::-1], np.ones(IDS.shape, np.float32))
 
 
-@pytest.mark.parametrize("switches", [{}, {"norm": "pre", "tied_head": False, "mlp_width": 5}])
-def test_flax_and_numpy_agree_on_the_weights(switches):
-    config = replace(CONFIG, **switches)
-    variables = jax.eval_shape(GPT(config).init, jax.random.key(0), IDS)
-    shapes = {name: leaf.shape for name, leaf in dotted(variables["params"]).items()}
-    assert shapes == weight_shapes(config)
+def test_first_values_are_the_papers_and_follow_the_seed():
+    config = replace(CONFIG, width=128, vocab_size=200)
+    first, again, other = (dotted(gpt1_jax.init(config, seed)) for seed in (1, 1, 2))
+    for name, weight in first.items():
+        assert (weight == again[name]).all()
+        if weight.ndim == 2:
+            assert weight.std() == pytest.approx(0.02, rel=0.1) and (weight != other[name]).all()
+        else:
+            assert (weight == name.endswith("weight")).all()
+
+
+def test_the_plain_cache_gives_the_whole_passes_states():
+    network, params = GPT(CONFIG), gpt1_jax.init(replace(CONFIG, init_std=0.5))
+    cache, states = (KeyValues(*jnp.zeros((2, 2, 2, 8, 8))),), []
+    for at in np.arange(5), np.arange(5, 8):
+        hidden, cache = forward(network, params, IDS[:, at], Visibility(np.stack([at, at])), cache)
+        states.append(hidden)
+    np.testing.assert_allclose(np.hstack(states), forward(network, params, IDS)[0], atol=1e-5)
 
 
 def test_no_token_sees_a_later_one():
@@ -101,7 +114,7 @@ def test_int8_survives_an_outlier(rows):
     rng = np.random.default_rng(0)
     x, weight = rng.normal(size=(rows, 256)).astype("f"), rng.normal(size=(64, 256)).astype("f")
     x[:, 0], weight[:, 0] = 300, 0
-    error = project(jnp.array(x), *quantize(weight)) - x @ weight.T
+    error = project(jnp.array(x), quantize(weight)) - x @ weight.T
     assert np.std(error) < 0.015 * np.std(x @ weight.T)
 
 

@@ -1,13 +1,13 @@
 import pytest
 
-from gpt1_jax import ModelConfig, OptimConfig, UserError, load_config
+from gpt1_jax import GPT, ModelConfig, OptimConfig, UserError, load_config
 from gpt1_jax.cli.arguments import parse_config
-from gpt1_jax.settings import preset_names
-from gpt1_jax.weights import count_parameters
+from gpt1_jax.config.loading import preset_names
+from gpt1_jax.model.functions import count_parameters
 
 
 def test_the_default_is_the_papers_model():
-    assert count_parameters(ModelConfig()) == 116_534_784
+    assert count_parameters(GPT(ModelConfig())) == 116_534_784
     assert load_config("gpt1").model == ModelConfig()
     assert load_config("gpt1").optim == OptimConfig()
 

@@ -1,8 +1,8 @@
 import numpy as np
 import pytest
 
-from gpt1_jax.data import splits
-from gpt1_jax.data.splits import REPEAT, Excerpts, Split, hold_out
+from gpt1_jax.data.corpus import splits
+from gpt1_jax.data.corpus.splits import REPEAT, Excerpts, Split, hold_out
 
 
 def corpus(documents, is_lines):

@@ -6,7 +6,7 @@ import pyarrow
 import pyarrow.parquet
 import pytest
 
-from gpt1_jax.data.tables import read_table
+from gpt1_jax.data.tables.table import read_table
 from gpt1_jax.errors import UserError
 
 HEADER = ["text", "label"]

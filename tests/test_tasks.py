@@ -4,7 +4,13 @@ from dataclasses import replace
 import pytest
 
 from gpt1_jax.config import TaskConfig
-from gpt1_jax.data.tasks import Row, describe_table, label_name, read_table_for, read_training_table
+from gpt1_jax.data.tables.tasks import (
+    TableRow,
+    describe_table,
+    label_name,
+    read_table_for,
+    read_training_table,
+)
 from gpt1_jax.errors import UserError
 
 
@@ -68,7 +74,9 @@ def test_race(data_dir):
     assert len(read_table_for(task, str(data_dir / "race/dev"), labelled=True)) == 363
     first = json.loads(min((data_dir / "race/train").rglob("*.txt")).read_text())
     context = f"{first['article']} {first['questions'][0]}"
-    assert rows[0] == Row((context,), tuple(first["options"][0]), "ABCD".index(first["answers"][0]))
+    assert rows[0] == TableRow(
+        (context,), tuple(first["options"][0]), "ABCD".index(first["answers"][0])
+    )
     flags = {"text": ("article", "questions"), "choices": ("options",), "label": "answers"}
     assert read_training_table(TaskConfig("multiple_choice", folder, **flags))[1] == rows
 
@@ -90,7 +98,7 @@ def test_pair_layouts(train, name, header, row):
     content = "\n".join([header, *map(row.format, "xxy")]).replace(" ", "\t")
     task, rows = train(name, content)
     assert task.classes == ("x", "y")
-    assert rows == [Row(("A", "B"), (), label) for label in (0, 0, 1)]
+    assert rows == [TableRow(("A", "B"), (), label) for label in (0, 0, 1)]
 
 
 def test_undecided_pairs_are_left_out_and_counted(train, write, caplog):
@@ -106,11 +114,11 @@ def test_a_task_trained_without_a_header_reads_its_other_files(train, write):
     task, _ = train("cola", "gj04\t1\t\tIt rains.\ngj04\t0\t*\tRains it it.\n")
     for content in ("index\tsentence\n0\tIt snows.\n", "ab\t1\t\tIt snows.", "It snows.\n"):
         assert read_table_for(task, write(content), labelled=False) == [
-            Row(("It snows.",), (), None)
+            TableRow(("It snows.",), (), None)
         ]
     task, _ = train("scitail", "It is.\tIt was.\tentails\nIt is.\tNo.\tneutral\n")
     path = write("gold_label\tsentence1\tsentence2\nneutral\ta\tb\n")
-    assert read_table_for(task, path, labelled=True) == [Row(("a", "b"), (), 1)]
+    assert read_table_for(task, path, labelled=True) == [TableRow(("a", "b"), (), 1)]
 
 
 @pytest.mark.parametrize(
@@ -130,7 +138,7 @@ def test_spellings_of_a_class_are_one_class(train, cells, classes, indices):
 def test_several_text_columns_are_joined(train):
     content = "Title,Body,Mood\nHi,there,up\n,alone,down\n"
     _, rows = train("classification", content, text=("title", "body"))
-    assert rows == [Row(("Hi there",), (), 1), Row(("alone",), (), 0)]
+    assert rows == [TableRow(("Hi there",), (), 1), TableRow(("alone",), (), 0)]
 
 
 def test_scores(train):
@@ -144,7 +152,10 @@ def test_scores(train):
 def test_answers_in_any_style(train, answers):
     content = "question,choice2,choice1,choice3,answer\nq,blue,red,,{}\nr,tea,ink,oil,{}\n"
     task, rows = train("multiple_choice", content.format(*answers))
-    assert rows == [Row(("q",), ("red", "blue"), 0), Row(("r",), ("ink", "tea", "oil"), 2)]
+    assert rows == [
+        TableRow(("q",), ("red", "blue"), 0),
+        TableRow(("r",), ("ink", "tea", "oil"), 2),
+    ]
     assert tuple(label_name(task, row, row.label) for row in rows) == answers
 
 
@@ -156,14 +167,14 @@ def test_answers_in_any_style(train, answers):
     ],
 )
 def test_a_column_of_lists(train, content):
-    assert train("multiple_choice", content)[1] == [Row(("q",), ("a", "b"), 0)]
+    assert train("multiple_choice", content)[1] == [TableRow(("q",), ("a", "b"), 0)]
 
 
 def test_describing_a_table_with_no_labels(write):
     path = write("id,review\n1,Fine\n")
     task = describe_table(TaskConfig("classification"), path, labelled=False)
     assert (task.text, task.classes) == (("review",), ())
-    assert read_table_for(task, path, labelled=False) == [Row(("Fine",), (), None)]
+    assert read_table_for(task, path, labelled=False) == [TableRow(("Fine",), (), None)]
 
 
 @pytest.mark.parametrize(

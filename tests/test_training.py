@@ -12,7 +12,8 @@ from gpt1_jax import RunError, UserError, load_config
 from gpt1_jax.config import nested
 from gpt1_jax.storage.run_folder import RunFolder
 from gpt1_jax.storage.stored_model import read_weights, write_weights
-from gpt1_jax.training.pretraining import pretraining_job
+from gpt1_jax.training.first_weights import first_weights
+from gpt1_jax.training.pretraining import set_up_pretraining
 
 
 def test_the_run_folder(trained, tiny):
@@ -32,7 +33,7 @@ def test_the_run_folder(trained, tiny):
 
 def test_names_follow_content_and_settings_but_not_length(tiny, tmp_path):
     def name(**changes):
-        return pretraining_job(load_config(None, tiny | changes)).folder("jax").path
+        return set_up_pretraining(load_config(None, tiny | changes)).folder("jax").path
 
     edited = tmp_path / "sentences.txt"
     edited.write_text(Path(tiny["data.path"]).read_text() + "the")
@@ -176,10 +177,10 @@ def test_continuing_learns_new_characters(trained, tmp_path):
 @pytest.mark.parametrize("norm, tied", [("post", True), ("pre", False)])
 def test_a_new_model_starts_at_the_tokens_frequencies(tiny, norm, tied):
     changes = {"model.norm": norm, "model.tied_head": tied, "model.init_std": 1e-4}
-    job = pretraining_job(load_config(None, tiny | changes))
-    params = nested(job.take_initial_weights())
-    logits = gpt1_jax.apply(gpt1_jax.GPT(job.config.model), params, np.array([[3, 4, 5]]))
-    np.testing.assert_allclose(softmax(logits[0], axis=-1), [job.counts.shares] * 3, rtol=0.02)
+    setup = set_up_pretraining(load_config(None, tiny | changes))
+    params = nested(first_weights(setup))
+    logits = gpt1_jax.apply(gpt1_jax.GPT(setup.config.model), params, np.array([[3, 4, 5]]))
+    np.testing.assert_allclose(softmax(logits[0], axis=-1), [setup.counts.shares] * 3, rtol=0.02)
 
 
 @pytest.mark.parametrize("steps, status", [(199, 0), (200, 1)])

@@ -3,20 +3,21 @@
 import re
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import partial
 from typing import Any, Literal
 
-from gpt1_jax.config import Config, require
-from gpt1_jax.options import Sampling, TableOptions
-from gpt1_jax.settings import (
-    SECTIONS,
+from gpt1_jax.config import Config
+from gpt1_jax.config.flags import SECTIONS, Parser
+from gpt1_jax.config.inference import Sampling, TableOptions
+from gpt1_jax.config.loading import (
     UNUSED_BY,
-    Parser,
     load_config_for,
     preset_names,
     read_settings,
     require_known,
     require_used,
 )
+from gpt1_jax.errors import require
 
 COMMANDS = {
     "train": "Pretrain on text, or resume. With no arguments, a small model on Python's manual.",
@@ -26,6 +27,8 @@ COMMANDS = {
     "predict": "Label a table's rows, as JSON Lines.",
     "export": "Write a folder that transformers loads.",
     "prepare": "Tokenize a corpus once, ahead of a long run.",
+    "inspect": "Show each token's surprise, and with --out a page of what every layer does.",
+    "parity": "Compare JAX with PyTorch, layer by layer.",
 }
 USAGES = {
     "train": "[--config PRESET] [--data.path PATH] [--out DIR]",
@@ -35,6 +38,8 @@ USAGES = {
     "predict": "MODEL --data FILE",
     "export": "MODEL DIR",
     "prepare": "--data.path PATH --out DIR",
+    "inspect": "MODEL --prompt TEXT [--out page.html]",
+    "parity": "MODEL | --config PRESET [--data PATH]",
 }
 MODEL_HELP = "A run folder, a Hugging Face format folder, or a hub name."
 TASK_FLAGS = {f"task.{name}": f"--{name}" for name in ("val", "text", "choices", "label")}
@@ -73,7 +78,9 @@ def parse_config(command: str, argv: Sequence[str]) -> tuple[Config, dict[str, A
         argv = [re.sub(r"^--(task|train)(?==|$)", _task_flag, word) for word in argv]
     require_used(_flag_names(argv), command)
     given = _parse(parser, argv, defaults=False)
-    extra = {name: given.pop(name, None) for name in ("config", "dry_run", "show", "MODEL")}
+    extra = {
+        name: given.pop(name, None) for name in ("config", "dry_run", "show", "MODEL", "network")
+    }
     require((extra["show"] or 0) >= 0, "--show takes a number of examples, such as 3.")
     require(not (extra["show"] and extra["dry_run"]), "Give --show or --dry_run, not both.")
     config = load_config_for(command, extra["config"], given)
@@ -82,6 +89,14 @@ def parse_config(command: str, argv: Sequence[str]) -> tuple[Config, dict[str, A
 
 def parse_model_command(command: str, argv: Sequence[str]) -> dict[str, Any]:
     parser = _parser(command)
+    if command == "parity":
+        add = partial(parser.add_argument, type=str, default=None)
+        add("MODEL", nargs="?", help=MODEL_HELP)
+        add("--config", help="A preset or a YAML file, to compare with new weights.")
+        add("--data", help="The text to compare on.")
+        add("--reference", metavar="FILE.py:CLASS", help="Your own PyTorch network.")
+        add("--json", metavar="FILE", help="Write the table here too.")
+        return _parse(parser, argv)
     parser.add_argument("MODEL", type=str, help=MODEL_HELP)
     parser.add_argument(
         "--splitting",
@@ -91,6 +106,10 @@ def parse_model_command(command: str, argv: Sequence[str]) -> dict[str, Any]:
     )
     if command == "export":
         parser.add_argument("DIR", type=str, help="A new or empty folder.")
+        return _parse(parser, argv)
+    if command == "inspect":
+        parser.add_argument("--prompt", type=str, required=True, help="The text to read.")
+        parser.add_argument("--out", type=str, default=None, help="The HTML file to write.")
         return _parse(parser, argv)
     parser.add_argument(
         "--precision",
@@ -115,7 +134,11 @@ def parse_model_command(command: str, argv: Sequence[str]) -> dict[str, Any]:
 
 def _parser(command: str) -> Parser:
     usage = f"gpt1 {command} {USAGES[command]} [options]"
-    return Parser(prog=f"gpt1 {command}", usage=usage, description=COMMANDS[command])
+    parser = Parser(prog=f"gpt1 {command}", usage=usage, description=COMMANDS[command])
+    if command != "prepare":
+        own = "Your own network, in place of GPT."
+        parser.add_argument("--network", type=str, default=None, metavar="FILE.py:CLASS", help=own)
+    return parser
 
 
 def _parse(parser: Parser, argv: Sequence[str], defaults: bool = True) -> dict[str, Any]:

@@ -15,8 +15,11 @@ import gpt1_jax
 from gpt1_jax import runtime
 from gpt1_jax.cli.arguments import COMMANDS, parse_config, parse_model_command
 from gpt1_jax.cli.display import run_command, say
-from gpt1_jax.config import Config, require
-from gpt1_jax.options import Sampling
+from gpt1_jax.cli.parity import parity
+from gpt1_jax.cli.user_code import import_class
+from gpt1_jax.config import Config
+from gpt1_jax.config.inference import Sampling
+from gpt1_jax.errors import require
 from gpt1_jax.training.progress import displayed
 
 SAMPLE_TOKENS, SAMPLE_LINES = 200, 6
@@ -52,34 +55,39 @@ def _dispatch(command: str, argv: list[str]) -> None:
         _train(command, *parse_config(command, argv))
     else:
         run = {"generate": _generate, "eval": _eval, "predict": _predict, "export": _export}
+        run |= {"inspect": _inspect, "parity": parity}
         run[command](parse_model_command(command, argv))
 
 
 def _train(command: str, config: Config, flags: dict[str, Any]) -> None:
     started = time.monotonic()
-    if flags["show"]:
-        _show_examples(config, flags["show"])
-        return
     runtime.configure_training(config)
+
+    from gpt1_jax.api import finetuning_setup, pretrain
+
+    network = import_class(flags["network"])
+    own = f" --network {shlex.quote(flags['network'])}" if network else ""
+    if flags["show"]:
+        setup = finetuning_setup(str(config.init), config, network)
+        print(*setup.show_examples(flags["show"]), sep="\n")
+        return
     if flags["dry_run"]:
-        for name, value in gpt1_jax.estimate(config).items():
+        for name, value in gpt1_jax.estimate(config, network).items():
             print(f"{name:17}{value}")
         return
     if command == "finetune":
-        folder = gpt1_jax.finetune(config.init, config).name
+        folder = gpt1_jax.finetune(config.init, config, network=network).name
         if runtime.is_first_host():
             print(folder)
-            say(f"Next: {_program()} predict {shlex.quote(folder)} --data FILE")
+            say(f"Next: {_program()} predict {shlex.quote(folder)}{own} --data FILE")
         return
 
-    from gpt1_jax.api import pretrain
-
     with displayed() as display:
-        model, verdict = pretrain(config, display, started)
+        model, verdict = pretrain(config, display, started, network)
     if runtime.is_first_host():
         say("A sample:\n")
         print(_sample(model, config.train.seed), flush=True)
-        say(f"\n{verdict}\nNext: {_program()} generate {shlex.quote(str(model.name))}")
+        say(f"\n{verdict}\nNext: {_program()} generate {shlex.quote(str(model.name))}{own}")
 
 
 def _sample(model: Any, seed: int) -> str:
@@ -90,17 +98,9 @@ def _sample(model: Any, seed: int) -> str:
     return "\n".join(text.strip("\n") for text in texts)
 
 
-def _show_examples(config: Config, count: int) -> None:
-    from gpt1_jax.storage.models import read_model
-    from gpt1_jax.training.finetuning import finetuning_job
-
-    for line in finetuning_job(read_model(str(config.init)), config).show_examples(count):
-        print(line)
-
-
 def _prepare(config: Config) -> None:
-    from gpt1_jax.data.prepare import prepare
-    from gpt1_jax.data.sources import find_sources
+    from gpt1_jax.data.corpus.prepare import prepare
+    from gpt1_jax.data.corpus.sources import find_sources
     from gpt1_jax.storage.models import read_tokenizer
     from gpt1_jax.training import auto
 
@@ -138,7 +138,24 @@ def _predict(flags: dict[str, Any]) -> None:
         print(json.dumps(prediction, ensure_ascii=False))
 
 
+def _inspect(flags: dict[str, Any]) -> None:
+    from gpt1_jax.inference.page import page, table_lines
+    from gpt1_jax.storage.atomic import replacing
+
+    out = Path(flags["out"]).expanduser() if flags["out"] else None
+    require(
+        not out or out.suffix.lower() in (".html", ".htm"), "--out names a file such as page.html."
+    )
+    seen = _load(flags).inspect(flags["prompt"])
+    print(*table_lines(seen), sep="\n")
+    if out:
+        with replacing(out) as partial:
+            partial.write_text(page(seen), encoding="utf-8")
+        say(f"Open {out} in a browser.")
+
+
 def _export(flags: dict[str, Any]) -> None:
+    require(not flags["network"], "Cannot export your own network: transformers has only GPT's.")
     from gpt1_jax.storage.huggingface import write_folder
     from gpt1_jax.storage.models import read_model
 
@@ -147,8 +164,9 @@ def _export(flags: dict[str, Any]) -> None:
 
 
 def _load(flags: dict[str, Any]) -> Any:
-    """Takes the flags that it uses."""
-    model = gpt1_jax.load(flags.pop("MODEL"), flags.pop("precision"), flags.pop("splitting"))
+    """Loads MODEL, and takes the flags that say how out of `flags`."""
+    options = {name: flags.pop(name) for name in ("precision", "splitting") if name in flags}
+    model = gpt1_jax.load(flags.pop("MODEL"), network=import_class(flags.pop("network")), **options)
     runtime.report_unused_gpu()
     return model
 

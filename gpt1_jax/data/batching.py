@@ -9,11 +9,13 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from gpt1_jax.batch import Batch
-from gpt1_jax.data.datasets import Dataset, Examples, Row, Windows
+from gpt1_jax.data.batch import Batch
+from gpt1_jax.data.datasets import Dataset, Examples, RowItems, Windows
 
-SAMPLED_STEPS = 48  # that the shapes are fitted to
-SHAPE_QUANTILES = (0.4, 0.8, 0.97)  # of the rows that a step needs; each shape is a compilation
+# A step needs more or fewer rows, as its examples happen to pack. We pack the first steps, and
+# choose a few shapes that hold these shares of them.
+SAMPLED_STEPS = 48
+SHAPE_QUANTILES = (0.4, 0.8, 0.97)
 ROOMY = 1.25  # the size of the shape for all other steps, relative to the largest of those
 TILE = 64  # the tokens that a fused attention kernel takes at a time
 ATTENTION_COST = 1 / 4000  # of one more token in a row, relative to all of a token's other work
@@ -31,7 +33,7 @@ class Order:
         return np.concatenate([self._epoch(n)[places[epochs == n]] for n in np.unique(epochs)])
 
 
-def pack(dataset: Dataset, items: NDArray, length: int) -> list[Row]:
+def pack(dataset: Dataset, items: NDArray, length: int) -> list[RowItems]:
     """Rows of `length` places. Each example, longest first, goes into the first row with room."""
     if isinstance(dataset, Windows) or 2 * dataset.shortest > length:
         return [[item] for item in items]
@@ -55,14 +57,16 @@ class Shape(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Layout:
-    """How the hardware takes rows."""
+class Slicing:
+    """How a step's rows are divided among the devices, and into slices that fit their memory."""
 
     devices: int = 1
     slice_tokens: int = 2048  # the most that one device computes at once
     slices: int | None = None  # None is as many as it takes
-    one_shape: bool = False  # on a GPU, a second compilation costs more than all the padding
-    is_brief: bool = False  # so it does on a CPU, in a run of a minute or two
+    # Each shape of batch takes a compilation. On a GPU, or in a brief run on a CPU, a second one
+    # costs more time than padding all batches to one shape does.
+    one_shape: bool = False
+    is_brief: bool = False
 
     def shape(self, rows: int, length: int) -> Shape:
         per_device = -(-rows // self.devices)
@@ -76,20 +80,20 @@ class Layout:
 class StepBatches:
     """The batch of every step. Packing changes where its examples lie, never which they are."""
 
-    def __init__(self, dataset: Dataset, order: Order, layout: Layout) -> None:
-        self.dataset, self.order, self.layout = dataset, order, layout
+    def __init__(self, dataset: Dataset, order: Order, slicing: Slicing) -> None:
+        self.dataset, self.order, self.slicing = dataset, order, slicing
         if isinstance(dataset, Windows):
-            self.shapes = [layout.shape(order.batch_size, dataset.length)]
-        elif layout.one_shape:
+            self.shapes = [slicing.shape(order.batch_size, dataset.length)]
+        elif slicing.one_shape:
             length = TILE * math.ceil(max(dataset.length, 2 * TILE) / TILE)
             rows = max(len(pack(dataset, order(step), length)) for step in range(SAMPLED_STEPS))
-            self.shapes = [layout.shape(min(math.ceil(ROOMY * rows), order.batch_size), length)]
-        elif layout.is_brief:
-            rows = [
+            self.shapes = [slicing.shape(min(math.ceil(ROOMY * rows), order.batch_size), length)]
+        elif slicing.is_brief:
+            needed = [
                 len(pack(dataset, order(step), dataset.length)) for step in range(SAMPLED_STEPS)
             ]
-            most = min(math.ceil(np.mean(rows) + 4 * np.std(rows)), order.batch_size)
-            self.shapes = [layout.shape(most, dataset.length)]
+            most = min(math.ceil(np.mean(needed) + 4 * np.std(needed)), order.batch_size)
+            self.shapes = [slicing.shape(most, dataset.length)]
         else:
             self.shapes = self._cheapest_shapes(dataset)
 
@@ -101,7 +105,7 @@ class StepBatches:
         batch = self.dataset.fill([rows[index] for index in mine.flat], shape.length)
         return batch.map(lambda field: field.reshape(*mine.shape, *field.shape[1:]))
 
-    def _plan(self, items: NDArray) -> tuple[list[Row], Shape]:
+    def _plan(self, items: NDArray) -> tuple[list[RowItems], Shape]:
         length = self.shapes[0].length
         if isinstance(self.dataset, Windows) or self.dataset.sizes[items].max() <= length:
             rows = pack(self.dataset, items, length)
@@ -112,10 +116,13 @@ class StepBatches:
         length = max(length, self.dataset.length)
         rows = pack(self.dataset, items, length)
         roomy = math.ceil(ROOMY * self.shapes[-1].capacity * self.shapes[-1].length / length)
-        return rows, self.layout.shape(roomy * math.ceil(len(rows) / roomy), length)
+        return rows, self.slicing.shape(roomy * math.ceil(len(rows) / roomy), length)
 
     def _cheapest_shapes(self, dataset: Examples) -> list[Shape]:
-        """Long rows pack more densely but attend to more. Try several on the first steps."""
+        """Finds the row length that costs least, by trying several on the first steps.
+
+        Long rows leave less room unused, but attention costs more in them.
+        """
         usual = int(np.quantile(dataset.sizes, 1 - 0.02 / self.order.batch_size, method="higher"))
         steps = [self.order(step) for step in range(SAMPLED_STEPS)]
         steps = [items[dataset.sizes[items] <= usual] for items in steps]
@@ -123,7 +130,7 @@ class StepBatches:
         def fit(length: int) -> tuple[float, list[Shape]]:
             needed = [max(1, len(pack(dataset, items, length))) for items in steps]
             counts = np.quantile(needed, SHAPE_QUANTILES, method="higher")
-            shapes = list(dict.fromkeys(self.layout.shape(int(n), length) for n in counts))
+            shapes = list(dict.fromkeys(self.slicing.shape(int(n), length) for n in counts))
             capacities = [shape.capacity for shape in shapes]
             rows = sum(
                 min([c for c in capacities if c >= n] or [math.ceil(ROOMY * n)]) for n in needed
@@ -134,26 +141,34 @@ class StepBatches:
         return min(map(fit, [usual, *longer]))[1]
 
 
-def batches_in_order(dataset: Dataset, layout: Layout) -> Iterator[tuple[list[Row], Batch]]:
-    """Every item once, in batches of one shape, each with the items in its rows."""
+def batches_in_order(dataset: Dataset, slicing: Slicing) -> Iterator[tuple[list[RowItems], Batch]]:
+    """Yields every item once, in batches of one shape, along with the items in each row."""
     length = dataset.length
     if isinstance(dataset, Examples) and dataset.shortest < length:
         length = max(length, min(256, dataset.target_count))
         length = round_up(length, bits=2 if length <= 256 else 3)  # long rows make padding dear
-    rows: list[Row] = []
+    rows: list[RowItems] = []
     items = dataset.items()
-    most = max(1, layout.slice_tokens // length) * layout.devices
+    most = max(1, slicing.slice_tokens // length) * slicing.devices
     count = 0
     for start in range(0, len(items), 4096):
         rows += pack(dataset, items[start : start + 4096], length)
         is_last = start + 4096 >= len(items)
-        count = count or min(most, layout.devices * round_up(-(-len(rows) // layout.devices)))
+        count = count or min(most, slicing.devices * round_up(-(-len(rows) // slicing.devices)))
         while len(rows) >= count or (rows and is_last):
             taken, rows = rows[:count], rows[count:]
             yield taken, dataset.fill(taken + [[]] * (count - len(taken)), length)
 
 
+def padded_length(length: int, context: int) -> int:
+    """One of a few lengths, so that most texts find their program compiled already."""
+    return min(context, round_up(max(16, length)))
+
+
 def round_up(size: int, bits: int = 1) -> int:
-    """The next number with so few significant bits. Rounding sizes keeps compilations few."""
+    """Rounds up to a number with only `bits` significant bits: with 1, to a power of two.
+
+    JAX compiles a program for each shape that it meets, so fewer sizes mean less waiting.
+    """
     unit = 1 << max(0, size.bit_length() - bits)
     return -(-size // unit) * unit

@@ -6,17 +6,17 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
-from gpt1_jax.batch import Batch, Labels
-from gpt1_jax.data.splits import Split, Tokens
+from gpt1_jax.data.batch import Batch, Labels
+from gpt1_jax.data.corpus.splits import Split, Tokens
 
-Row = Sequence[int]  # the items in one row; an empty row is padding
+RowItems = Sequence[int]  # the items in one row; an empty row is padding
 
 
 class Windows:
     """Running text. An item is the offset at which a window starts, and fills a row."""
 
     def __init__(self, tokens: Tokens, length: int, wrap: bool = False) -> None:
-        """With `wrap` the text is a ring, so that every epoch can cut it at other places."""
+        """With `wrap` the text's end runs on into its start, so each epoch can cut it elsewhere."""
         self.tokens, self.wrap = tokens, wrap
         self.length = min(length, len(tokens) - 1)
         self.target_count = len(tokens) - 1
@@ -30,7 +30,7 @@ class Windows:
             return np.arange(len(self)) * self.length
         return rng.permutation(len(self)) * self.length + rng.integers(self.length)
 
-    def fill(self, rows: Sequence[Row], length: int) -> Batch:
+    def fill(self, rows: Sequence[RowItems], length: int) -> Batch:
         starts = np.array([row[0] if len(row) else 0 for row in rows])
         offsets = starts[:, None] + np.arange(length + 1)
         tokens = self.tokens[offsets % len(self.tokens)].astype(np.int32)
@@ -63,9 +63,12 @@ class Examples:
     """
 
     def __init__(
-        self, examples: "Sequence[Example] | Lines", is_task: bool = False, snug: bool = True
+        self, examples: "Sequence[Example] | Lines", is_task: bool = False, fit_shapes: bool = True
     ) -> None:
-        """Unless `snug`, batches take common shapes, which other inputs have likely compiled."""
+        """With `fit_shapes`, batches are shaped to these very examples, which saves padding.
+
+        Without it they take common shapes, which earlier calls have probably compiled already.
+        """
         self.examples, self.is_task = examples, is_task
         if isinstance(examples, Lines):
             sizes, self.branches = examples.sizes, 1
@@ -74,7 +77,9 @@ class Examples:
             self.branches = max(len(example.branches) for example in examples)
         self.sizes = sizes if is_task else sizes - 1  # the places that each takes in a row
         self.length = int(self.sizes.max())
-        self.shortest = int(self.sizes.min()) if snug else 1 + is_task  # else the least possible
+        self.shortest = (
+            int(self.sizes.min()) if fit_shapes else 1 + is_task
+        )  # else the least possible
         self.target_count = int(self.sizes.sum())
 
     def __len__(self) -> int:
@@ -83,9 +88,11 @@ class Examples:
     def items(self, rng: np.random.Generator | None = None) -> NDArray:
         return np.arange(len(self)) if rng is None else rng.permutation(len(self))
 
-    def fill(self, rows: Sequence[Row], length: int) -> Batch:
+    def fill(self, rows: Sequence[RowItems], length: int) -> Batch:
         ids, target, source, positions, example, branch = np.zeros((6, len(rows), length), np.int32)
         weight = np.zeros(ids.shape, np.float32)
+        # A row has two lists that grow apart: the tokens that are fed in, and the predictions that
+        # are asked for. Each prediction names its `source`, the place whose hidden state makes it.
         for r, row in enumerate(rows):
             fed = predicted = 0  # the next free token and the next free triple
             for e, item in enumerate(row):
@@ -99,7 +106,7 @@ class Examples:
                     positions[r, at] = np.arange(len(inputs)) + (shared if b else 0)
                     if weights[b]:
                         sources = np.arange(fed - 1, fed + len(tokens) - 1)
-                        sources[0] = context_end
+                        sources[0] = context_end  # every branch continues the shared context
                         first = 0 if b else 1  # nothing predicts an example's first token
                         at = slice(predicted, predicted + len(tokens) - first)
                         source[r, at], target[r, at] = sources[first:], tokens[first:]
@@ -108,7 +115,7 @@ class Examples:
         labels = self._labels(rows, example, branch) if self.is_task else None
         return Batch(ids, target, weight, source, positions, example, branch, labels)
 
-    def _labels(self, rows: Sequence[Row], example: NDArray, branch: NDArray) -> Labels:
+    def _labels(self, rows: Sequence[RowItems], example: NDArray, branch: NDArray) -> Labels:
         places = len(rows), example.shape[1] // self.shortest
         value, weight = np.zeros((2, *places), np.float32)
         for r, row in enumerate(rows):

@@ -10,9 +10,9 @@ from itertools import islice
 from pathlib import Path
 from typing import Any
 
+from gpt1_jax.config.wording import counted
 from gpt1_jax.data.text import open_text
 from gpt1_jax.errors import UserError
-from gpt1_jax.wording import counted
 
 log = logging.getLogger(__name__)
 
@@ -153,7 +153,10 @@ def _fit(lines: list[str], delimiter: str, names: Set[str]) -> tuple[int, bool, 
 
 
 def _is_prose(rows: list[list[str]]) -> bool:
-    """Commas with a space after them, in lines that are sentences or split unevenly."""
+    """Whether the commas belong to sentences, and so do not separate cells.
+
+    Such commas have a space after them, and their lines end as sentences or split unevenly.
+    """
     spaced = [cell.startswith(" ") for row in rows for cell in row[1:] if cell]
     are_sentences = all(row[-1].rstrip().endswith(SENTENCE_ENDS) for row in rows)
     return 2 * sum(spaced) > len(spaced) and (are_sentences or len(set(map(len, rows))) > 1)

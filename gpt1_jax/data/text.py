@@ -11,8 +11,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import BinaryIO, TextIO
 
-from gpt1_jax.config import require
-from gpt1_jax.errors import UserError
+from gpt1_jax.errors import UserError, require
 
 log = logging.getLogger(__name__)
 

@@ -13,9 +13,8 @@ import tokenizers
 from numpy.typing import NDArray
 from tokenizers import decoders, models, pre_tokenizers, trainers
 
-from gpt1_jax.config import require
-from gpt1_jax.errors import UserError
-from gpt1_jax.wording import counted
+from gpt1_jax.config.wording import counted
+from gpt1_jax.errors import UserError, require
 
 log = logging.getLogger(__name__)
 
@@ -66,7 +65,7 @@ class Tokenizer:
         return cls(pipeline)
 
     def for_task(self, texts: Iterable[str]) -> "Tokenizer":
-        """A copy with the three task tokens and, if it is one of characters, those of `texts`."""
+        """A copy with the three task tokens. A character tokenizer also learns those of `texts`."""
         if self.is_of_characters:
             return self.with_characters(texts, TASK_TOKENS)
         pipeline = tokenizers.Tokenizer.from_str(self.to_json())
@@ -91,7 +90,7 @@ class Tokenizer:
         return np.split(ids, ends)[:-1]
 
     def encode_joined(self, texts: Sequence[str]) -> tuple[Ids, NDArray[np.int64]]:
-        """The ids of all texts, one after another, and where each text's end."""
+        """The ids of all the texts in one array, and the offset at which each text ends."""
         if self.is_of_characters:  # a table look-up is a hundred times faster
             ids = self._id_of_code_point[_code_points("".join(texts))]
             return ids, np.cumsum([len(text) for text in texts], dtype=np.int64)
@@ -116,7 +115,7 @@ class Tokenizer:
             )
 
     def count_bytes(self, ids: NDArray) -> int:
-        """Of the text as UTF-8. A special token, such as a document's end, counts as one."""
+        """The size of these tokens' text as UTF-8. A special token counts as one byte."""
         special = np.isin(ids, list(self.special_ids.values()))
         return len(self.pipeline.decode(ids[~special].tolist()).encode()) + int(special.sum())
 

@@ -2,9 +2,9 @@
 
 import numpy as np
 
+from gpt1_jax.config.inference import Sampling
 from gpt1_jax.inference.decoder import Decoder
 from gpt1_jax.inference.sampling import Sampler
-from gpt1_jax.options import Sampling
 
 
 def beam_search(decoder: Decoder, options: Sampling, end_id: int) -> list[list[int]]:

@@ -10,11 +10,11 @@ from jaxtyping import Array, Bool, Float, Int
 from numpy.typing import NDArray
 
 from gpt1_jax.data.batching import round_up
-from gpt1_jax.inference.prompts import TextRules
+from gpt1_jax.inference.prompts import Framing
 from gpt1_jax.inference.sampling import Logits, Sampler
-from gpt1_jax.model.attention import KeyValues, Visibility
-from gpt1_jax.model.backend import LOOPS_IN_GRAPH, QUICK_COMPILATION
-from gpt1_jax.model.gpt import GPT, Cache, forward, to_logits
+from gpt1_jax.model.fast.backend import LOOPS_IN_GRAPH, QUICK_COMPILATION
+from gpt1_jax.model.functions import forward, to_logits
+from gpt1_jax.model.gpt import GPT, Cache, KeyValues, Visibility
 
 MOST_STEPS = 128  # in one call to the device
 FEWEST_SLOTS, SHORTEST_PREFILL = 128, 16
@@ -37,10 +37,10 @@ class Decoder:
         params: dict,
         prompts: Sequence[Sequence[int]],
         new_tokens: int,
-        rules: TextRules,
+        framing: Framing,
     ) -> None:
-        self.network, self.params, self.banned = network, params, jax.device_put(rules.banned())
-        self.context = rules.config.context
+        self.network, self.params, self.banned = network, params, jax.device_put(framing.banned())
+        self.context = framing.config.context
         longest = max(map(len, prompts)) + new_tokens - 1
         self.slots = min(self.context, round_up(max(FEWEST_SLOTS, longest), bits=2))
         self.windows = [list(prompt) for prompt in prompts]  # the tokens that each row sees
@@ -71,7 +71,7 @@ class Decoder:
         return tokens
 
     def log_probs(self, sampler: Sampler) -> Float[NDArray, "B V"]:
-        """Of each row's next token, which the caller then appends."""
+        """The log-probabilities of each row's next token. The caller then appends its choice."""
         cursor = self._cursor()
         self.cache, log_probs = _log_probs(
             self.network, self.params, self.cache, cursor, self.banned, sampler
@@ -98,7 +98,11 @@ class Decoder:
         return Cursor(*newest.T, self.seen)  # type: ignore[arg-type, call-arg]
 
     def _prefill(self) -> None:
-        """Padding leaves keys in later slots, but each is overwritten before any query sees it."""
+        """Fills the cache with the keys and values of each row's text so far, in one pass.
+
+        Padding leaves wrong keys in the later slots. They do no harm, because each is overwritten
+        before any query can see it.
+        """
         length = min(self.slots, round_up(max(SHORTEST_PREFILL, max(map(len, self.windows)) - 1)))
         ids = np.zeros((len(self.windows), length), np.int32)
         for row, window in zip(ids, self.windows):
@@ -109,9 +113,7 @@ class Decoder:
 @jax.jit(static_argnums=(0, 3), compiler_options=QUICK_COMPILATION)
 def _prefill(network: GPT, params: dict, ids: Int[Array, "B T"], slots: int) -> Cache:
     config = network.config
-    empty = jnp.zeros(
-        (len(ids), config.heads, ids.shape[1], config.head_size), network.backend.dtype
-    )
+    empty = jnp.zeros((len(ids), config.heads, ids.shape[1], config.head_size), network.ops.dtype)
     visible = Visibility(jnp.broadcast_to(jnp.arange(ids.shape[1]), ids.shape))
     _, cache = forward(network, params, ids, visible, (KeyValues(empty, empty),) * config.layers)
     spare = [(0, 0), (0, 0), (0, slots - ids.shape[1]), (0, 0)]

@@ -8,24 +8,24 @@ import jax
 import numpy as np
 from numpy.typing import NDArray
 
-from gpt1_jax.batch import Batch
 from gpt1_jax.config import Task
-from gpt1_jax.data.batching import Layout, batches_in_order
-from gpt1_jax.data.datasets import Dataset, Examples, Row
-from gpt1_jax.model import losses
-from gpt1_jax.model.backend import QUICK_COMPILATION
+from gpt1_jax.data.batch import Batch
+from gpt1_jax.data.batching import Slicing, batches_in_order
+from gpt1_jax.data.datasets import Dataset, Examples, RowItems
+from gpt1_jax.model import heads, losses
+from gpt1_jax.model.fast.backend import QUICK_COMPILATION
 from gpt1_jax.model.gpt import GPT
 
 
-def _one_device() -> Layout:
-    return Layout() if jax.default_backend() == "cpu" else Layout(slice_tokens=8192)
+def _one_device() -> Slicing:
+    return Slicing() if jax.default_backend() == "cpu" else Slicing(slice_tokens=8192)
 
 
 @dataclass(frozen=True)
 class Evaluator:
     network: GPT
     params: dict
-    layout: Layout = field(default_factory=_one_device)
+    slicing: Slicing = field(default_factory=_one_device)
     # To and from the devices. Training passes its own, which spread rows over all of them.
     place: Callable[[Batch], Batch] = jax.device_put
     fetch: Callable[[Any], NDArray] = np.asarray
@@ -58,12 +58,21 @@ class Evaluator:
                 results[list(row)] = values[: len(row)]
         return results
 
+    def summed_states(self, dataset: Examples, first: int) -> NDArray:
+        """For each example, the sum of its last hidden states from position `first` on."""
+        results = np.empty((len(dataset), self.network.config.width), np.float32)
+        for rows, batch, hidden in self._run(dataset, _hidden_states):
+            counted = np.where(np.asarray(batch.positions) >= first, np.asarray(batch.example), 0)
+            for row, example, states in zip(rows, counted, hidden.astype(np.float32)):
+                results[list(row)] = (example == np.arange(1, len(row) + 1)[:, None]) @ states
+        return results
+
     def _run(
         self, dataset: Dataset, function: Callable, *static: Task
-    ) -> Iterator[tuple[list[Row], Batch, NDArray]]:
-        """Each batch is dispatched before the last one's result is read."""
+    ) -> Iterator[tuple[list[RowItems], Batch, NDArray]]:
+        """Each batch is started before the last one's result is read, so the device never waits."""
         pending = None
-        for rows, batch in batches_in_order(dataset, self.layout):
+        for rows, batch in batches_in_order(dataset, self.slicing):
             result = function(self.network, *static, self.params, self.place(batch))
             if pending:
                 yield *pending[:2], self.fetch(pending[2])
@@ -72,13 +81,17 @@ class Evaluator:
             yield *pending[:2], self.fetch(pending[2])
 
 
-_token_log_probs = jax.jit(
-    losses.token_log_probs, static_argnums=0, compiler_options=QUICK_COMPILATION
-)
+@jax.jit(static_argnums=0, compiler_options=QUICK_COMPILATION)
+def _token_log_probs(network: GPT, params: dict, batch: Batch) -> jax.Array:
+    hidden = losses.hidden_states(network, params, batch)
+    return losses.target_log_probs(network, params, hidden, batch)
 
 
 @jax.jit(static_argnums=(0, 1), compiler_options=QUICK_COMPILATION)
 def _task_logits(network: GPT, task: Task, params: dict, batch: Batch) -> jax.Array:
     assert batch.labels
     hidden = losses.hidden_states(network, params, batch)
-    return losses.task_logits(task, params, hidden, batch.labels.extract)
+    return heads.task_logits(network.config, task, params, hidden, batch.labels.extract)
+
+
+_hidden_states = jax.jit(losses.hidden_states, static_argnums=0, compiler_options=QUICK_COMPILATION)

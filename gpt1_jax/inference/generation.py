@@ -4,14 +4,14 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
-from gpt1_jax.config import require
+from gpt1_jax.config.inference import Sampling
 from gpt1_jax.data.batching import round_up
+from gpt1_jax.errors import require
 from gpt1_jax.inference.beam_search import beam_search
 from gpt1_jax.inference.decoder import MOST_STEPS, Decoder
-from gpt1_jax.inference.prompts import Continuation, TextRules, random_streams
+from gpt1_jax.inference.prompts import Continuation, Framing, random_streams
 from gpt1_jax.inference.sampling import Sampler
 from gpt1_jax.model.gpt import GPT
-from gpt1_jax.options import Sampling
 
 MOST_ROWS = 64
 
@@ -19,18 +19,18 @@ MOST_ROWS = 64
 def generate_pieces(
     network: GPT,
     params: dict,
-    rules: TextRules,
+    framing: Framing,
     prompts: Sequence[str],
     options: Sampling,
     eager: bool = False,
 ) -> Iterator[tuple[int, str]]:
     """(row, text) pairs, with `num_samples` rows for each prompt. `eager` yields at every token."""
-    encoded = [rules.encode_prompt(prompt) for prompt in prompts]
+    encoded = [framing.encode_prompt(prompt) for prompt in prompts]
     rows = [ids for ids in encoded for _ in range(options.num_samples)]
-    texts = [Continuation(rules, ids, options.stop) for ids in rows]
+    texts = [Continuation(framing, ids, options.stop) for ids in rows]
     if options.num_beams > 1:
         for index, prompt in enumerate(encoded):
-            found = search_ids(network, params, rules, prompt, options)[: options.num_samples]
+            found = search_ids(network, params, framing, prompt, options)[: options.num_samples]
             for row, ids in enumerate(found, index * options.num_samples):
                 yield row, texts[row].add(ids, is_last=True)
         return
@@ -41,7 +41,7 @@ def generate_pieces(
     for first in range(0, len(rows), MOST_ROWS):
         group = by_length[first : first + MOST_ROWS]
         starts, draws = [rows[row] for row in group], [streams[row] for row in group]
-        for tokens in sample_ids(network, params, rules, starts, draws, options, steps):
+        for tokens in sample_ids(network, params, framing, starts, draws, options, steps):
             yield from ((row, texts[row].add(ids)) for row, ids in zip(group, tokens))
             if all(texts[row].has_ended for row in group):
                 break
@@ -51,7 +51,7 @@ def generate_pieces(
 def sample_ids(
     network: GPT,
     params: dict,
-    rules: TextRules,
+    framing: Framing,
     prompts: list[list[int]],
     streams: Sequence[np.random.Generator],
     options: Sampling,
@@ -61,22 +61,22 @@ def sample_ids(
     # Spare rows repeat the first, so that they end with it.
     rows = [*range(len(prompts))] + [0] * (round_up(len(prompts), bits=2) - len(prompts))
     left = options.max_new_tokens
-    decoder = Decoder(network, params, [prompts[row] for row in rows], left, rules)
+    decoder = Decoder(network, params, [prompts[row] for row in rows], left, framing)
     sampler = Sampler.of(options)
     uniforms = np.empty((0, len(rows)), np.float32)
     while left:
         if not len(uniforms):
             drawn = np.stack([stream.random(MOST_STEPS, np.float32) for stream in streams], axis=1)
             uniforms = drawn[:, rows]
-        tokens = decoder.sample(sampler, uniforms[: min(steps, left)], rules.end_id)
+        tokens = decoder.sample(sampler, uniforms[: min(steps, left)], framing.end_id)
         uniforms, left = uniforms[tokens.shape[1] :], left - tokens.shape[1]
         yield tokens[: len(prompts)].tolist()
 
 
 def search_ids(
-    network: GPT, params: dict, rules: TextRules, prompt: list[int], options: Sampling
+    network: GPT, params: dict, framing: Framing, prompt: list[int], options: Sampling
 ) -> list[list[int]]:
-    require(options.num_beams < rules.tokenizer.vocab_size, "num_beams exceeds the vocabulary.")
+    require(options.num_beams < framing.tokenizer.vocab_size, "num_beams exceeds the vocabulary.")
     beams = [prompt] * options.num_beams
-    decoder = Decoder(network, params, beams, options.max_new_tokens, rules)
-    return beam_search(decoder, options, rules.end_id)
+    decoder = Decoder(network, params, beams, options.max_new_tokens, framing)
+    return beam_search(decoder, options, framing.end_id)

@@ -36,7 +36,7 @@ def task_metrics(task: Task, logits: NDArray, labels: NDArray) -> dict[str, Any]
 
 
 def _f1(confusion: NDArray) -> float:
-    """Of the second of two classes ("1", "yes", "positive"); of more, the mean of those met."""
+    """With two classes, the F1 of the second, such as "yes". With more, the mean of their F1s."""
     met = confusion.sum(0) + confusion.sum(1)
     by_class = 2 * confusion.diagonal() / np.maximum(met, 1)
     return float(by_class[1] if len(confusion) == 2 else by_class[met > 0].mean())
@@ -54,6 +54,6 @@ def _correlation(a: NDArray, b: NDArray) -> float:
 
 
 def _ranks(values: NDArray) -> NDArray:
-    """Ties share their mean rank."""
+    """Each value's place in sorted order. Equal values share the mean of their places."""
     _, group, counts = np.unique(values, return_inverse=True, return_counts=True)
     return (counts.cumsum() - (counts - 1) / 2)[group]

@@ -7,25 +7,26 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from gpt1_jax.config import Task, TaskConfig, require
-from gpt1_jax.data import task_inputs
+from gpt1_jax.config import Task, TaskConfig
+from gpt1_jax.config.inference import TableOptions
 from gpt1_jax.data.datasets import Example, Examples
-from gpt1_jax.data.known_tasks import known_task
-from gpt1_jax.data.tasks import Row, describe_table, label_name, read_table_for
+from gpt1_jax.data.tables import task_inputs
+from gpt1_jax.data.tables.known_tasks import known_task
+from gpt1_jax.data.tables.tasks import TableRow, describe_table, label_name, read_table_for
+from gpt1_jax.errors import require
 from gpt1_jax.inference.evaluator import Evaluator
 from gpt1_jax.inference.metrics import log_softmax, task_metrics
-from gpt1_jax.inference.prompts import TextRules
-from gpt1_jax.options import TableOptions
+from gpt1_jax.inference.prompts import Framing
 
 SENTIMENT_WORDS, SENTIMENT_SUFFIX = ("0=negative", "1=positive"), "very"  # the paper's, for SST-2
 
 
 @dataclass(frozen=True)
-class Judged:
+class ScoredTable:
     """A table's rows, and the model's logits for each."""
 
     task: Task
-    rows: list[Row]
+    rows: list[TableRow]
     logits: NDArray
 
     def metrics(self) -> dict[str, Any]:
@@ -46,16 +47,16 @@ class Judged:
         return results
 
 
-def judge_table(
+def score_table(
     evaluator: Evaluator,
-    rules: TextRules,
+    framing: Framing,
     task: Task | None,
     path: str,
     options: TableOptions,
     labelled: bool,
-) -> Judged:
+) -> ScoredTable:
     if task is None:
-        return _zero_shot(evaluator, rules, path, options, labelled)
+        return _zero_shot(evaluator, framing, path, options, labelled)
     require(
         not (options.label_words or options.suffix)
         and (not options.task or known_task(options.task).shape == task.shape),
@@ -66,15 +67,15 @@ def judge_table(
     columns = {name: getattr(options, name) for name in ("text", "choices", "label")}
     task = replace(task, **{name: value for name, value in columns.items() if value})
     rows = read_table_for(task, path, labelled=labelled, encoding=options.encoding)
-    context = rules.config.context
-    examples = task_inputs.task_examples(rows, task.shape, rules.tokenizer, context, path)
-    dataset = Examples(examples, is_task=True, snug=False)
-    return Judged(task, rows, evaluator.task_logits(task, dataset))
+    context = framing.config.context
+    examples = task_inputs.task_examples(rows, task.shape, framing.tokenizer, context, path)
+    dataset = Examples(examples, is_task=True, fit_shapes=False)
+    return ScoredTable(task, rows, evaluator.task_logits(task, dataset))
 
 
 def _zero_shot(
-    evaluator: Evaluator, rules: TextRules, path: str, options: TableOptions, labelled: bool
-) -> Judged:
+    evaluator: Evaluator, framing: Framing, path: str, options: TableOptions, labelled: bool
+) -> ScoredTable:
     """A choice scores its mean log-probability, and a class that of its label word."""
     require(options.task, "This model is not fine-tuned. To use it zero-shot, give --task.")
     config = TaskConfig(
@@ -101,27 +102,27 @@ def _zero_shot(
 
     texts = [f"{row.texts[0].strip()}{_spaced(suffix)}" for row in rows]
     cells = [[text, *map(_spaced, row.choices or words)] for text, row in zip(texts, rows)]
-    examples = Examples(_continuations(cells, rules, path), snug=False)
+    examples = Examples(_continuations(cells, framing, path), fit_shapes=False)
     logits = np.full((len(rows), examples.branches), -1e30)
     for index, scores in enumerate(evaluator.branch_log_probs(examples)):
         lengths = [len(branch) if is_choice else 1 for branch in examples.examples[index].branches]
         logits[index, : len(scores)] = np.divide(scores, lengths)
-    return Judged(task, rows, logits)
+    return ScoredTable(task, rows, logits)
 
 
-def _continuations(cells: Sequence[Sequence[str]], rules: TextRules, path: str) -> list[Example]:
+def _continuations(cells: Sequence[Sequence[str]], framing: Framing, path: str) -> list[Example]:
     examples, cut_rows = [], 0
-    for number, parts in enumerate(task_inputs.encode_rows(cells, rules.tokenizer, path), 1):
+    for number, parts in enumerate(task_inputs.encode_rows(cells, framing.tokenizer, path), 1):
         require(all(map(len, parts)), f"Example {number} of {path} has an empty text or choice.")
-        room = rules.config.context - len(rules.prefix)
+        room = framing.config.context - len(framing.prefix)
         kept = text, *choices = task_inputs.fit_choices(parts[0], parts[1:], room)
         cut_rows += sum(map(len, kept)) < sum(map(len, parts))
-        examples.append(Example(np.append(rules.prefix, text).astype(np.int32), tuple(choices)))
-    task_inputs.report_cut(cut_rows, path, rules.config.context)
+        examples.append(Example(np.append(framing.prefix, text).astype(np.int32), tuple(choices)))
+    task_inputs.report_cut(cut_rows, path, framing.config.context)
     return examples
 
 
 def _spaced(text: str) -> str:
-    """Words follow a space, but Chinese characters do not."""
+    """Puts a space before a word, but none before a Chinese character."""
     text = text.strip()
     return f" {text}" if text and text[0] < "\u2e80" else text

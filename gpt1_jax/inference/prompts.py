@@ -7,12 +7,13 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
-from gpt1_jax.config import ModelConfig, require
+from gpt1_jax.config import ModelConfig
 from gpt1_jax.data.tokenizer import Tokenizer
+from gpt1_jax.errors import require
 
 
 @dataclass(frozen=True)
-class TextRules:
+class Framing:
     """How a model's texts begin and end."""
 
     config: ModelConfig  # with the context that training reached
@@ -21,7 +22,7 @@ class TextRules:
 
     @property
     def end_id(self) -> int:
-        """-1 if nothing ends a text."""
+        """The token that ends a text, or -1 if there is none."""
         end_id = self.tokenizer.separator_id if self.lines else self.tokenizer.end_id
         return -1 if end_id is None else end_id
 
@@ -47,14 +48,18 @@ class TextRules:
         return ids
 
     def _opening(self) -> list[int]:
-        """Running text may never have shown the end token, but most has line breaks."""
+        """What a text starts from when there is no prompt.
+
+        That is a line break if possible, since training on running text may never have shown the
+        end token.
+        """
         newline = self.tokenizer.encode("\n")
         is_known = newline and self.tokenizer.unknown_id not in newline
         return newline if is_known else [self.tokenizer.separator_id]
 
 
 def random_streams(prompts: Sequence[Sequence[int]], seed: int | None) -> list[np.random.Generator]:
-    """A stream for each row that depends on its prompt, not on the other rows of its batch."""
+    """Random numbers for each row. They depend on its prompt, and not on the other rows."""
     entropy = np.random.SeedSequence(seed).entropy
     repeats: Counter[tuple[int, ...]] = Counter()
     streams = []
@@ -70,8 +75,8 @@ class Continuation:
 
     RECENT = 512  # ids that decoding looks back on, so that long texts take linear time
 
-    def __init__(self, rules: TextRules, prompt: Sequence[int], stops: Sequence[str]) -> None:
-        self.decode, self.end_id, self.stops = rules.tokenizer.decode, rules.end_id, stops
+    def __init__(self, framing: Framing, prompt: Sequence[int], stops: Sequence[str]) -> None:
+        self.decode, self.end_id, self.stops = framing.tokenizer.decode, framing.end_id, stops
         self.ids = [id_ for id_ in prompt if id_ != self.end_id]
         self.decoded = len(self.decode(self.ids))
         self.held = ""

@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int
 
-from gpt1_jax.options import Sampling
+from gpt1_jax.config.inference import Sampling
 
 Logits = Float[Array, "B V"]
 
@@ -55,7 +55,7 @@ class Sampler(NamedTuple):
 
 
 def _first(flags: Bool[Array, "B V"]) -> Int[Array, " B"]:
-    """As argmax, which XLA does not vectorize on a CPU."""
+    """The index of each row's first true flag. argmax would give the same, but is slow on a CPU."""
     return jnp.where(flags, jnp.arange(flags.shape[-1]), flags.shape[-1] - 1).min(-1)
 
 

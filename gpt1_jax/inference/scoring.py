@@ -7,12 +7,12 @@ from collections.abc import Sequence
 import numpy as np
 from numpy.typing import NDArray
 
-from gpt1_jax.config import require
-from gpt1_jax.data.corpus import Corpus
+from gpt1_jax.data.corpus.opening import Corpus
 from gpt1_jax.data.datasets import Dataset, Example, Examples, text_dataset
 from gpt1_jax.data.tokenizer import report_unknown
+from gpt1_jax.errors import require
 from gpt1_jax.inference.evaluator import Evaluator
-from gpt1_jax.inference.prompts import TextRules
+from gpt1_jax.inference.prompts import Framing
 
 log = logging.getLogger(__name__)
 
@@ -28,15 +28,15 @@ def sliding_windows(ids: NDArray, given: int, context: int, stride: int) -> list
 
 
 def score_texts(
-    evaluator: Evaluator, rules: TextRules, texts: Sequence[str], contexts: Sequence[str]
+    evaluator: Evaluator, framing: Framing, texts: Sequence[str], contexts: Sequence[str]
 ) -> NDArray[np.float64]:
-    tokenizer, context = rules.tokenizer, rules.config.context
+    tokenizer, context = framing.tokenizer, framing.config.context
     encoded = tokenizer.encode_each([text.replace("\r\n", "\n") for text in (*contexts, *texts)])
     unknown = sum(map(tokenizer.count_unknown, encoded))
     report_unknown(unknown, sum(map(len, encoded)), "the texts")
     windows, owners = [], []
     for index, (given, scored) in enumerate(zip(encoded, encoded[len(texts) :])):
-        ids = np.concatenate([np.array(rules.prefix, np.int32), given, scored])
+        ids = np.concatenate([np.array(framing.prefix, np.int32), given, scored])
         require(
             not len(ids) == len(scored) == 1,
             f"{texts[index]!r} is one token, and nothing predicts a first token. Give a context.",
@@ -46,13 +46,13 @@ def score_texts(
         owners += [index] * len(own)
     scores = np.zeros(len(texts))
     if windows:
-        log_probs = evaluator.branch_log_probs(Examples(windows, snug=False))
+        log_probs = evaluator.branch_log_probs(Examples(windows, fit_shapes=False))
         np.add.at(scores, owners, np.ravel(log_probs))
     return scores
 
 
 def evaluate_corpus(evaluator: Evaluator, corpus: Corpus, context: int, stride: int | None) -> dict:
-    """Of the validation split, if the corpus was prepared with one."""
+    """Scores the validation split if the corpus was prepared with one, and else all of it."""
     split = corpus.val or corpus.train
     require(
         stride is None or 1 <= stride <= context,

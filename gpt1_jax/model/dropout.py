@@ -1,8 +1,9 @@
-"""Dropout whose mask is a pure function of (seed, place).
+"""Dropout, with a mask that is a pure function of a seed and of each element's place.
 
-Each row and each column draws an odd 32-bit number, and an element's random bits are the product
-of its two: multiply-shift hashing. One multiplication an element fuses into the arithmetic around
-it, even inside a kernel, where jax.random's threefry would cost as much as the matmuls.
+Drawing a random number for every element with jax.random would cost as much as the matmuls do.
+So only each row and each column draws a number, an odd one of 32 bits. An element's random bits
+are the product of its row's and its column's, which is known as multiply-shift hashing. That is
+one multiplication, which the compiler merges into the arithmetic around it.
 """
 
 import math
@@ -16,7 +17,10 @@ Seed = UInt32[Array, ""] | int | None  # None turns dropout off
 
 
 def derive_seed(seed: Array | int, index: Array | int) -> Array:
-    """Another seed for each index. Drawing does the hashing: LLVM chokes on a chain of hashes."""
+    """A different seed for each index.
+
+    It is scrambled only when a mask is drawn, as a long chain of hashes is slow to compile.
+    """
     return jnp.uint32(seed) * np.uint32(0x2C9277B5) + jnp.uint32(index + 1) * np.uint32(0x9E3779B9)
 
 
@@ -29,22 +33,25 @@ def dropout(x: Array, rate: float, seed: Seed) -> Array:
 
 
 def draw_factors(seed: Array | int, shape: tuple[int, ...]) -> tuple[Array, Array]:
-    """For the rows of an array of `shape`, and for its columns."""
+    """The random odd numbers for the rows of an array of `shape`, and for its columns."""
     rows, columns = math.prod(shape[:-1]), shape[-1]
     bits = _hash(derive_seed(_hash(jnp.uint32(seed)), jnp.arange(rows + columns)))
-    factors = jax.lax.optimization_barrier(bits.view("int32") | 1)  # or each element hashes anew
+    # Without the barrier, the compiler would repeat the hashing for every element.
+    factors = jax.lax.optimization_barrier(bits.view("int32") | 1)
     return factors[columns:].reshape(shape[:-1]), factors[:columns]
 
 
 def drop(x: Array, rate: float, rows: Int32[Array, "..."], columns: Int32[Array, " N"]) -> Array:
     if rate == 0:
         return x
+    # What is kept is scaled up, so that the mean stays what it is without dropout.
     return jnp.where(is_kept(rows[..., None], columns, rate), x * (1 / (1 - rate)), 0)
 
 
 def is_kept(
     row: Int32[Array, "..."], column: Int32[Array, "..."], rate: float
 ) -> Bool[Array, "..."]:
+    # The product wraps around, and so is spread evenly over all 32-bit numbers.
     return row * column >= int((rate - 0.5) * 2**32)
 
 

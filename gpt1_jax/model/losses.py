@@ -1,4 +1,4 @@
-"""What training minimises: the language-model loss, and a task's head and loss beside it."""
+"""What training minimises: the paper's equation 1 in pretraining, and equation 5 in fine-tuning."""
 
 from dataclasses import dataclass
 
@@ -7,18 +7,18 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
-from gpt1_jax.batch import Batch, Labels
 from gpt1_jax.config import Task
-from gpt1_jax.model.attention import Visibility
-from gpt1_jax.model.cross_entropy import cross_entropy, map_chunks, target_log_probs
-from gpt1_jax.model.dropout import Seed, dropout, split_seed
-from gpt1_jax.model.gpt import GPT, Hidden, forward, to_logits
-from gpt1_jax.model.matmul import at_least_float32
+from gpt1_jax.data.batch import Batch, Labels
+from gpt1_jax.model.dropout import Seed, split_seed
+from gpt1_jax.model.fast import cross_entropy as fast
+from gpt1_jax.model.functions import forward, to_logits
+from gpt1_jax.model.gpt import GPT, Hidden, Visibility
+from gpt1_jax.model.heads import gather, task_logits
 
 
 @dataclass(frozen=True)
 class Objective:
-    """The loss of a batch: the LM loss alone, or `task loss + lm_weight * LM loss`."""
+    """The loss of a batch: the language-model loss alone, or added to a task's loss."""
 
     network: GPT
     task: Task | None = None
@@ -29,23 +29,26 @@ class Objective:
         self, params: dict, batch: Batch, seed: Seed = None, totals: Array | None = None
     ) -> Float[Array, ""]:
         """If `batch` is one slice of a step, pass the step's `totals` and add up the losses."""
+        network, task = self.network, self.task
         totals = total_weights(batch) if totals is None else totals
         network_seed, head_seed = split_seed(seed, 2)
-        hidden = hidden_states(self.network, params, batch, network_seed)
-        if self.task is None:
-            return lm_loss(self.network, params, hidden, batch) / totals[0]
+        hidden = hidden_states(network, params, batch, network_seed)
+        if task is None:
+            return lm_loss(network, params, hidden, batch) / totals[0]
 
         assert batch.labels is not None
-        extract = batch.labels.extract
-        logits = task_logits(self.task, params, hidden, extract, self.head_dropout, head_seed)
-        loss = task_loss(self.task, logits, batch.labels) / totals[1]
+        extract, rate = batch.labels.extract, self.head_dropout
+        logits = task_logits(network.config, task, params, hidden, extract, rate, head_seed)
+        loss = task_loss(task, logits, batch.labels) / totals[1]
+        # The paper goes on predicting tokens while it fine-tunes, and finds that this helps the
+        # model to generalise and to converge (section 3.2).
         if self.lm_weight:
-            loss += self.lm_weight * lm_loss(self.network, params, hidden, batch) / totals[0]
+            loss += self.lm_weight * lm_loss(network, params, hidden, batch) / totals[0]
         return loss
 
 
 def total_weights(batch: Batch) -> Float[Array, "2"]:
-    """The summed weights of the LM targets and of the labels."""
+    """The summed weights of the targets and of the labels. Dividing by them gives the means."""
     return jnp.array([batch.weight.sum(), batch.labels.weight.sum() if batch.labels else 0])
 
 
@@ -56,53 +59,33 @@ def hidden_states(network: GPT, params: dict, batch: Batch, seed: Seed = None) -
 
 
 def lm_loss(network: GPT, params: dict, hidden: Hidden, batch: Batch) -> Float[Array, ""]:
-    head = params["token_embedding" if network.config.tied_head else "head"]["weight"]
-    sources, chunks = _gather(hidden, batch.source), _chunks(network, batch)
-    multiple = network.backend.vocab_multiple
-    return cross_entropy(sources, head, batch.target, batch.weight, chunks, multiple)
+    """How surprised the model is by the tokens that really came next, in nats."""
+    if fast.can_fuse(network):
+        return fast.fused_loss(network, params, gather(hidden, batch.source), batch)
+    return -jnp.sum(batch.weight * target_log_probs(network, params, hidden, batch))
 
 
-def token_log_probs(network: GPT, params: dict, batch: Batch) -> Float[Array, "B T"]:
+def target_log_probs(
+    network: GPT, params: dict, hidden: Hidden, batch: Batch
+) -> Float[Array, "B T"]:
     """The log-probability of every target, whatever its weight."""
-    return map_chunks(
-        lambda hidden, target: target_log_probs(to_logits(network, params, hidden), target),
-        _chunks(network, batch),
-        _gather(hidden_states(network, params, batch), batch.source),
-        batch.target,
-    )
 
+    def of_stretch(hidden: Hidden, target: Int[Array, "B T"]) -> Float[Array, "B T"]:
+        return log_probs_of(to_logits(network, params, hidden), target)
 
-def task_logits(
-    task: Task,
-    params: dict,
-    hidden: Hidden,
-    extract: Int[Array, "B E C"],
-    rate: float = 0.0,
-    seed: Seed = None,
-) -> Float[Array, "B E outputs"]:
-    """A linear head on the extract tokens' hidden states."""
-    weight, bias = params["task_head"]["weight"], params["task_head"]["bias"]
-    present = extract >= 0
-    states = at_least_float32(_gather(hidden, extract.reshape(len(extract), -1)))
-    states = states.reshape(*extract.shape, -1) * present[..., None]
-    states *= dropout(jnp.ones_like(states[:, :, :1]), rate, seed)  # one mask for all choices
-    if task.shape == "multiple_choice":
-        return jnp.where(present, states @ weight[0] + bias, -1e30)
-    return states.sum(axis=2) @ weight.T + bias  # similarity has two branches, the others one
+    return fast.in_chunks(network, of_stretch, gather(hidden, batch.source), batch.target)
 
 
 def task_loss(task: Task, logits: Float[Array, "B E outputs"], labels: Labels) -> Float[Array, ""]:
+    """Squared error for a score, and the same surprise as above for a class or a choice."""
     if task.is_regression:
         losses = jnp.square(logits[..., 0] - labels.value)
     else:
-        losses = -target_log_probs(logits, labels.value.astype(jnp.int32))
+        losses = -log_probs_of(logits, labels.value.astype(jnp.int32))
     return jnp.sum(losses * labels.weight)
 
 
-def _gather(hidden: Hidden, places: Int[Array, "B N"] | None) -> Float[Array, "B N D"]:
-    return hidden if places is None else jax.vmap(lambda row, at: row[at])(hidden, places)
-
-
-def _chunks(network: GPT, batch: Batch) -> int:
-    logits = batch.ids.size * network.config.vocab_size
-    return min(-(-logits // (network.backend.logits_at_once or logits)), batch.ids.shape[1])
+def log_probs_of(logits: Float[Array, "... V"], target: Int[Array, "..."]) -> Float[Array, "..."]:
+    """The logarithm of the softmax, at the targets alone."""
+    chosen = jnp.take_along_axis(logits, target[..., None], axis=-1)[..., 0]
+    return chosen - jax.nn.logsumexp(logits, axis=-1)

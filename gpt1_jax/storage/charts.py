@@ -4,14 +4,14 @@ from pathlib import Path
 
 import numpy as np
 
-from gpt1_jax.atomic import replacing
-from gpt1_jax.storage.run_folder import Record
+from gpt1_jax.storage.atomic import replacing
+from gpt1_jax.storage.run_folder import StepLog
 
 PLOTTED_POINTS = 400
 EVENT_EVERY = 10  # steps
 
 
-def plot_loss(records: list[Record], path: Path) -> None:
+def plot_loss(records: list[StepLog], path: Path) -> None:
     from matplotlib.figure import Figure
 
     figure = Figure(figsize=(7, 4))
@@ -29,7 +29,7 @@ def plot_loss(records: list[Record], path: Path) -> None:
         figure.savefig(partial, format="png")
 
 
-def add_events(records: list[Record], folder: Path) -> None:
+def add_events(records: list[StepLog], folder: Path) -> None:
     from tensorboard.compat.proto.event_pb2 import Event
     from tensorboard.compat.proto.summary_pb2 import Summary
     from tensorboard.summary.writer.record_writer import RecordWriter

@@ -10,9 +10,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from gpt1_jax.atomic import remove, replacing
+from gpt1_jax.config.parameters import Weights
 from gpt1_jax.errors import UserError
-from gpt1_jax.weights import Weights
+from gpt1_jax.storage.atomic import remove, replacing
 
 MANIFEST = "manifest.json"
 

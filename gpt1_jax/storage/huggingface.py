@@ -7,13 +7,12 @@ from typing import Any, Literal
 
 from tokenizers import pre_tokenizers
 
-from gpt1_jax.atomic import is_vacant, replacing
-from gpt1_jax.config import ModelConfig, require
+from gpt1_jax.config import ModelConfig
 from gpt1_jax.data.openai_splitting import with_openai_splitting
 from gpt1_jax.data.tokenizer import END, UNKNOWN, Tokenizer
-from gpt1_jax.errors import UserError
+from gpt1_jax.errors import UserError, require
+from gpt1_jax.storage.atomic import is_vacant, replacing
 from gpt1_jax.storage.stored_model import WEIGHTS_FILE, StoredModel, read_weights, write_weights
-from gpt1_jax.weights import check_shapes, weight_shapes
 
 Splitting = Literal["openai", "huggingface"]
 
@@ -56,13 +55,13 @@ def read_folder(folder: Path, splitting: Splitting) -> StoredModel:
     )
     theirs = read_weights(folder / WEIGHTS_FILE)
     theirs = {name.removeprefix("transformer."): weight for name, weight in theirs.items()}
-    shapes = weight_shapes(config)
+    layers = [f"blocks_{index}.{part}" for index in range(config.layers) for part in BLOCK_NAMES]
+    layers += [*OUTER_NAMES[config.norm], *([] if config.tied_head else ["head"])]
     weights = {
         name: _transposed(name, theirs[their_name])
-        for name in shapes
+        for name in (f"{layer}.{leaf}" for layer in layers for leaf in ("weight", "bias"))
         if (their_name := _their_name(name, config)) in theirs
     }
-    check_shapes({name: weight.shape for name, weight in weights.items()}, shapes, folder)
     lines = settings.get(OUR_KEY, {}).get("lines", False)
     return StoredModel(config, weights, read_tokenizer(folder, splitting), lines)
 
@@ -107,6 +106,11 @@ def model_config(settings: dict[str, Any], origin: object) -> ModelConfig:
 
 def write_folder(model: StoredModel, folder: Path) -> None:
     """A folder that transformers' Auto classes load, with the same ids and the same logits."""
+    require(
+        model.network is None,
+        f"Cannot export the network {model.network}: transformers has only GPT-1 and GPT-2. If "
+        "its weights can be merged into GPT's, as LoRA's can, export a Model of those.",
+    )
     if not model.lines:  # a model of lines ends its text before the positions that it never saw
         context, name = model.usable_context, "position_embedding.weight"
         reached = model.weights | {name: model.weights[name][:context]}
@@ -164,5 +168,5 @@ def _their_name(name: str, config: ModelConfig) -> str:
 
 
 def _transposed(name: str, weight: Any) -> Any:
-    """Their blocks store (in, out)."""
+    """transformers stores the blocks' matrices as (in, out), and we as (out, in)."""
     return weight.T if name.startswith("blocks_") else weight

@@ -4,10 +4,9 @@ import logging
 import os
 from pathlib import Path
 
-from gpt1_jax.config import require
 from gpt1_jax.data.tokenizer import Tokenizer
-from gpt1_jax.errors import UserError
-from gpt1_jax.memory import require_weights_fit
+from gpt1_jax.errors import UserError, require
+from gpt1_jax.runtime import require_weights_fit
 from gpt1_jax.storage import huggingface
 from gpt1_jax.storage.huggingface import Splitting
 from gpt1_jax.storage.run_folder import RunFolder
@@ -25,7 +24,9 @@ def read_model(name: str | os.PathLike, splitting: Splitting = "openai") -> Stor
         (folder / "config.json").exists(),
         f"{name} is no model: it has neither a run's config.yaml nor a config.json.",
     )
-    require_weights_fit(huggingface.model_config(huggingface.read_settings(folder), name))
+    config = huggingface.model_config(huggingface.read_settings(folder), name)
+    # A rough count is enough to refuse a huge model before it is downloaded.
+    require_weights_fit(config.width * (12 * config.width * config.layers + config.vocab_size))
     model = huggingface.read_folder(_locate(str(name), "tokenizer.json", WEIGHTS_FILE), splitting)
     require(
         model.tokenizer.vocab_size <= model.config.vocab_size,

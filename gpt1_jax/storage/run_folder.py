@@ -12,10 +12,11 @@ from typing import Any
 import filelock
 import yaml
 
-from gpt1_jax.atomic import replacing
-from gpt1_jax.config import Config, ModelConfig, Task, dotted, nested, require
+from gpt1_jax.config import Config, ModelConfig, Task, dotted, nested
+from gpt1_jax.config.parameters import Weights
 from gpt1_jax.data.tokenizer import Tokenizer
-from gpt1_jax.errors import UserError
+from gpt1_jax.errors import UserError, require
+from gpt1_jax.storage.atomic import replacing
 from gpt1_jax.storage.checkpoints import Checkpoints, DamagedCheckpoint
 from gpt1_jax.storage.stored_model import (
     WEIGHTS_FILE,
@@ -24,7 +25,6 @@ from gpt1_jax.storage.stored_model import (
     read_weights,
     write_weights,
 )
-from gpt1_jax.weights import Weights, check_shapes, weight_shapes
 
 log = logging.getLogger(__name__)
 
@@ -39,17 +39,19 @@ FREE_KEYS = (
     *("data.vocab_size", "task.train", "task.val", "init", "out", "run.format"),
     *("run.request", "run.positions"),
 )
+# The name of the user's own network class, and whether the optimizer is the user's too.
+NO_OWN_CODE = {"network": None, "own_optimizer": False}
 # What pretraining did in format 1, before there were settings for it.
 FORMAT_1_SETTINGS = {"data.split": "end", "train.frequency_init": False}
 
-Record = dict[str, Any]  # one line of metrics.jsonl
+StepLog = dict[str, Any]  # one line of metrics.jsonl
 
 
 def run_settings(config: Config, **run: Any) -> dict[str, Any]:
     """The content of config.yaml. `run` is what it records beside the settings."""
     settings = nested(config.settings())
     del settings["out"], settings["cluster"]
-    settings["run"] = {"format": FORMAT, "framework": "jax", "task": None} | run
+    settings["run"] = {"format": FORMAT, "framework": "jax", "task": None} | NO_OWN_CODE | run
     return json.loads(json.dumps(settings))  # with lists for tuples, as YAML will return it
 
 
@@ -64,17 +66,20 @@ def differences(old: dict[str, Any], new: dict[str, Any]) -> dict[str, tuple[Any
     return {key: (old[key], new.get(key)) for key in old if old[key] != new.get(key)}
 
 
-def best_validation(records: list[Record]) -> Record | None:
-    """A task's metric decides, and else the loss. Of equals, the first."""
+def best_validation(records: list[StepLog]) -> StepLog | None:
+    """The validated step with the best task metric, or else the lowest loss.
+
+    The first wins ties.
+    """
     validated = [record for record in records if "val_loss" in record]
     return max(validated, key=lambda r: (r.get("val_score", 0), -r["val_loss"]), default=None)
 
 
-def best_or_latest(records: list[Record]) -> Record:
+def best_or_latest(records: list[StepLog]) -> StepLog:
     return best_validation(records) or max(records, key=lambda record: record["step"])
 
 
-def is_out_of_patience(records: list[Record], patience: int | None) -> bool:
+def is_out_of_patience(records: list[StepLog], patience: int | None) -> bool:
     if not patience or not (best := best_validation(records)):
         return False
     return sum("val_loss" in r and r["step"] > best["step"] for r in records) >= patience
@@ -103,7 +108,7 @@ class RunFolder:
         """A setting that is newer than the run gets the value that the run behaved by."""
         stored = self._read_settings()
         assert stored
-        run = stored.pop("run")
+        run = NO_OWN_CODE | stored.pop("run")
         require(run["format"] <= FORMAT, f"{self.path} is from a newer release. Upgrade gpt1-jax.")
         defaults = dotted(run_settings(Config()))
         if run["format"] == 1 and not run.get("task"):
@@ -157,11 +162,11 @@ class RunFolder:
             self._write("tokenizer.json", tokenizer.to_json())
             yield
 
-    def records(self) -> list[Record]:
+    def records(self) -> list[StepLog]:
         text = self._metrics.read_text() if self._metrics.exists() else ""
         return [json.loads(line) for line in text.split("\n")[:-1]]  # the whole lines
 
-    def add_records(self, records: list[Record]) -> None:
+    def add_records(self, records: list[StepLog]) -> None:
         with self._metrics.open("a") as file:
             file.writelines(json.dumps(record) + "\n" for record in records)
 
@@ -169,11 +174,11 @@ class RunFolder:
         with self._metrics.open("a") as file:
             os.fsync(file.fileno())
 
-    def keep_records(self, records: list[Record]) -> None:
+    def keep_records(self, records: list[StepLog]) -> None:
         self._write(METRICS, "".join(json.dumps(record) + "\n" for record in records))
 
-    def best_checkpoint(self) -> tuple[Record, Weights]:
-        """The best whole one, else the latest: the metrics of its step, and its weights."""
+    def best_checkpoint(self) -> tuple[StepLog, Weights]:
+        """The log entry and the weights of the best whole checkpoint, or else of the latest."""
         logged = {record["step"]: record for record in self.records()}
         kept = [logged.get(step, {"step": step}) for step in self.checkpoints.steps()]
         while kept:
@@ -185,7 +190,7 @@ class RunFolder:
                 kept.remove(best)
         raise UserError(f"{self.path} has no whole checkpoint yet. Let it train for longer.")
 
-    def published(self) -> Record | None:
+    def published(self) -> StepLog | None:
         """The metrics of the step that the weights file is from, if there is such a file."""
         if not self.weights_file.exists():
             return None
@@ -193,14 +198,17 @@ class RunFolder:
             return json.loads(stored)
         return best_or_latest(self.records() or [{"step": 0}])  # format 1 did not record it
 
-    def pin_published(self) -> Record | None:
-        """As `published`. A file that lacks its metrics gains them, before the log changes."""
+    def pin_published(self) -> StepLog | None:
+        """Returns `published`, and writes it into a weights file that does not record it yet.
+
+        Resuming may shorten the log, which until then is the only record of that file's score.
+        """
         record = self.published()
         if record and "metrics" not in read_metadata(self.weights_file):
             self.publish(record, read_weights(self.weights_file))
         return record
 
-    def publish(self, record: Record, weights: Weights) -> None:
+    def publish(self, record: StepLog, weights: Weights) -> None:
         write_weights(weights, self.weights_file, metrics=json.dumps(record))
 
     def read_model(self) -> StoredModel:
@@ -209,11 +217,11 @@ class RunFolder:
         task = Task(**task) if task else None
         finished = self.weights_file.exists()
         weights = read_weights(self.weights_file) if finished else self.best_checkpoint()[1]
-        shapes = {name: weight.shape for name, weight in weights.items()}
-        check_shapes(shapes, weight_shapes(config, task), self.path)
         tokenizer = Tokenizer.from_file(self.path / "tokenizer.json")
         lines, positions = settings["data"]["format"] == "lines", settings["run"].get("positions")
-        return StoredModel(config, weights, tokenizer, lines, task, positions)
+        return StoredModel(
+            config, weights, tokenizer, lines, task, positions, settings["run"]["network"]
+        )
 
     @property
     def _metrics(self) -> Path:

@@ -7,11 +7,11 @@ import ml_dtypes  # noqa: F401 (teaches NumPy bfloat16, which some files use)
 import numpy as np
 import safetensors.numpy
 
-from gpt1_jax.atomic import replacing
 from gpt1_jax.config import ModelConfig, Task
+from gpt1_jax.config.parameters import Weights
 from gpt1_jax.data.tokenizer import Tokenizer
-from gpt1_jax.errors import UserError
-from gpt1_jax.weights import Weights
+from gpt1_jax.errors import UserError, require
+from gpt1_jax.storage.atomic import replacing
 
 WEIGHTS_FILE = "model.safetensors"
 
@@ -24,10 +24,21 @@ class StoredModel:
     lines: bool = False  # trained on one example a line, each between separators
     task: Task | None = None
     positions: int | None = None  # how many of them training has reached; None is all
+    network: str | None = None  # the name of the user's class that it was trained as
 
     @property
     def usable_context(self) -> int:
         return self.positions or self.config.context
+
+    def require_network(self, network: type | None, origin: object) -> None:
+        """A file never gets code imported, so the user has to supply the class that it names."""
+        names = [each.__name__ for each in network.__mro__] if network else []
+        require(
+            self.network is None or self.network in names,
+            f"{origin} was trained as the network {self.network}. Open it with that class: "
+            f"--network FILE.py:{self.network}, or gpt1_jax.load({str(origin)!r}, "
+            f"network={self.network}).",
+        )
 
 
 def read_weights(path: Path) -> Weights:
@@ -49,7 +60,7 @@ def read_metadata(path: Path) -> dict[str, str]:
 
 
 def write_weights(weights: Weights, path: Path, **metadata: str) -> None:
-    contiguous = {name: np.ascontiguousarray(weight) for name, weight in weights.items()}
+    contiguous = {name: np.asarray(weight, order="C") for name, weight in weights.items()}
     with replacing(path) as partial:
         try:
             safetensors.numpy.save_file(contiguous, partial, {"format": "pt"} | metadata)

@@ -14,12 +14,12 @@ from typing import Any
 import numpy as np
 
 from gpt1_jax.config import Config, ModelConfig
-from gpt1_jax.data.corpus import Corpus
-from gpt1_jax.data.sources import Sources
-from gpt1_jax.data.survey import survey_text
-from gpt1_jax.memory import training_flops
-from gpt1_jax.training.job import Job
-from gpt1_jax.wording import counted, duration
+from gpt1_jax.config.wording import counted, duration
+from gpt1_jax.data.corpus.opening import Corpus
+from gpt1_jax.data.corpus.sources import Sources
+from gpt1_jax.data.corpus.survey import survey_text
+from gpt1_jax.training.cost import training_flops
+from gpt1_jax.training.run_setup import RunSetup
 
 log = logging.getLogger(__name__)
 
@@ -145,21 +145,21 @@ def steps_between_validations(steps: float) -> int:
     return min(1000, math.ceil(steps / np.clip(steps // 100, 2, VALIDATIONS)))
 
 
-def explain(job: Job, hardware: Hardware) -> None:
+def explain(setup: RunSetup, hardware: Hardware) -> None:
     """Says what was chosen and why."""
-    model, data, train = job.config.model, job.config.data, job.config.train
+    model, data, train = setup.config.model, setup.config.data, setup.config.train
     if data.format == "lines":
-        form = f"{counted(len(job.train), 'short line')}, each an example of its own"
+        form = f"{counted(len(setup.train), 'short line')}, each an example of its own"
     else:
         form = "running text"
-    kind = "characters" if job.tokenizer.is_of_characters else "word pieces"
-    tokens = job.train.target_count
+    kind = "characters" if setup.tokenizer.is_of_characters else "word pieces"
+    tokens = setup.train.target_count
     log.info(
         "Text: %s; %s, from %s %s.", form, counted(tokens, "token"), f"{model.vocab_size:,}", kind
     )
 
     wider = next((width for width in WIDTHS if width > model.width), None)
-    if "model.width" in (job.request or {}).get("given", {}):
+    if "model.width" in (setup.request or {}).get("given", {}):
         why = "sized around your width"
     elif wider and _block_parameters(_shape(wider, 1, {})) > PARAMETERS_A_TOKEN * tokens:
         why = "as a larger one would learn this little text by heart"
@@ -169,16 +169,16 @@ def explain(job: Job, hardware: Hardware) -> None:
     log.info(
         "Model: %s of width %d and a context of %d, %s.", layers, model.width, model.context, why
     )
-    if job.is_timed:
+    if setup.is_timed:
         log.info(
             "Length: %s. Timing some steps, to see how many fit.",
             duration(60 * (train.minutes or 0)),
         )
     else:
-        seconds = START_UP_SECONDS + job.passes * tokens * token_work(model) / hardware.usual_rate
+        seconds = START_UP_SECONDS + setup.passes * tokens * token_work(model) / hardware.usual_rate
         log.info(
             "Length: %.1f passes over the text, with dropout %g; about %s on %s.",
-            job.passes,
+            setup.passes,
             model.dropout,
             duration(seconds),
             hardware.description,
@@ -213,7 +213,7 @@ def _shape(width: int, vocab_size: int, given: dict[str, Any]) -> ModelConfig:
 
 
 def _parameters(model: ModelConfig) -> int:
-    """Those that every token is multiplied by."""
+    """The parameters that every token is multiplied by: the blocks' and the head's."""
     return _block_parameters(model) + model.vocab_size * model.width
 
 

@@ -1,26 +1,41 @@
-"""From a model, a labelled table and settings to a fine-tuning job."""
+"""From a model, a labelled table and settings to the setup of a fine-tuning run."""
 
 import logging
 import math
+from collections.abc import Callable
 from dataclasses import replace
 
 import numpy as np
 
 from gpt1_jax.config import Config, Task
+from gpt1_jax.config.wording import counted
 from gpt1_jax.data.datasets import Example, Examples
-from gpt1_jax.data.task_inputs import task_examples
-from gpt1_jax.data.tasks import read_table_for, read_training_table
+from gpt1_jax.data.tables.task_inputs import task_examples
+from gpt1_jax.data.tables.tasks import read_table_for, read_training_table
 from gpt1_jax.storage.stored_model import StoredModel
 from gpt1_jax.training import format_1
-from gpt1_jax.training.job import Job, checked_window, digest, model_config, weights_fingerprint
-from gpt1_jax.wording import counted
+from gpt1_jax.training.run_setup import (
+    OwnCode,
+    RunSetup,
+    checked_window,
+    digest,
+    model_config,
+    weights_fingerprint,
+    with_own_code,
+)
 
 log = logging.getLogger(__name__)
 
 MOST_HELD_OUT_ROWS = 2000  # unless data.val_fraction says otherwise
 
 
-def finetuning_job(base: StoredModel, config: Config) -> Job:
+def set_up_finetuning(
+    read_base: Callable[[], StoredModel],
+    config: Config,
+    own: OwnCode = OwnCode(),  # noqa: B008 (immutable)
+) -> RunSetup:
+    base = read_base()
+    base.require_network(own.network, config.init)
     encoding, path = config.data.encoding or format_1.table_encoding(config), config.task.train
     task, rows = read_training_table(config.task, encoding)
     val_rows = []
@@ -38,16 +53,18 @@ def finetuning_job(base: StoredModel, config: Config) -> Job:
 
     contents = [[(row.texts, row.choices, row.label) for row in part] for part in (rows, val_rows)]
     fingerprints = {"table": digest(contents)} | weights_fingerprint(base)
-    start = {name: w for name, w in base.weights.items() if not name.startswith("task_head")}
     datasets = Examples(train, is_task=True), Examples(val, is_task=True) if val else None
     # Prediction cuts texts where training did, or would have.
     positions = min(window, max(base.usable_context, datasets[0].length))
     config = replace(config, model=model)
-    return Job(config, tokenizer, *datasets, fingerprints, start, task, positions=positions)
+    setup = RunSetup(
+        config, tokenizer, *datasets, fingerprints, read_base, task, positions=positions
+    )
+    return with_own_code(setup, own)
 
 
 def _describe(task: Task, train: int, val: int) -> str:
-    """Columns may have been found and not named, so say which they are."""
+    """Names the columns in use, because we may have chosen them and not the user."""
     columns = {"text": task.text, "choices": task.choices, "label": [task.label]}
     found = [f"{role} in {', '.join(map(repr, names))}" for role, names in columns.items() if names]
     classes = f" ({len(task.classes)} classes)" if task.classes else ""

@@ -8,12 +8,12 @@ from pathlib import Path
 from typing import Any
 
 from gpt1_jax.config import Config, DataConfig
-from gpt1_jax.data.files import find_files
+from gpt1_jax.config.loading import load_config
+from gpt1_jax.data.corpus.files import find_files
+from gpt1_jax.data.corpus.sources import Source, Sources, without_overlap
 from gpt1_jax.data.records import KIND_BY_SUFFIX, DataFile, suffix_of
-from gpt1_jax.data.sources import Source, Sources, without_overlap
 from gpt1_jax.data.text import first_bytes, is_utf8
 from gpt1_jax.errors import UserError
-from gpt1_jax.settings import load_config
 from gpt1_jax.storage.run_folder import FORMAT_1_SETTINGS, differences, run_settings
 from gpt1_jax.training.resuming import sets_length, stored_runs
 
@@ -70,7 +70,7 @@ def table_encoding(config: Config) -> str | None:
 
 
 def _files(name: str) -> list[Path]:
-    """Links were followed however often they led to a file."""
+    """Format 1 followed every link, and so read a file once for each link that led to it."""
     path = Path(name).expanduser()
     pattern = f"{glob.escape(str(path))}/**" if path.is_dir() else str(path)
     matches = map(Path, glob.iglob(pattern, recursive=True))  # noqa: PTH207

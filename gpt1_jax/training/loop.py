@@ -11,55 +11,55 @@ from pathlib import Path
 import jax
 import numpy as np
 
-from gpt1_jax.config import require
-from gpt1_jax.errors import Interrupted
+from gpt1_jax.config.wording import counted
+from gpt1_jax.errors import Interrupted, require
 from gpt1_jax.runtime import is_first_host
-from gpt1_jax.storage.run_folder import Record, RunFolder, best_validation, is_out_of_patience
+from gpt1_jax.storage.run_folder import RunFolder, StepLog, best_validation, is_out_of_patience
 from gpt1_jax.training.interrupts import deferred_signals
-from gpt1_jax.training.job import Job
 from gpt1_jax.training.parallel import largest_on_any_host, wait_for_all_hosts
-from gpt1_jax.training.plan import make_plan
+from gpt1_jax.training.placement import place_run
+from gpt1_jax.training.run_setup import RunSetup
 from gpt1_jax.training.saver import Saver, diverged, newest_checkpoint
-from gpt1_jax.training.stepper import Readings, Stepper
-from gpt1_jax.training.timing import timed_stepper
+from gpt1_jax.training.step_runner import Readings, StepRunner
+from gpt1_jax.training.timing import timed_runner
 from gpt1_jax.training.validation import short_sample, validate, weights_to_sample
 from gpt1_jax.training.verdict import verdict
-from gpt1_jax.wording import counted
 
 log = logging.getLogger(__name__)
 
-OnStep = Callable[[Record, int], None]  # gets each step's metrics, and the run's length
+OnStep = Callable[[StepLog, int], None]  # gets each step's metrics, and the run's length
 
 RATE_STEPS = 20  # that tokens_per_s is averaged over
 MOST_SECONDS_UNSAVED = 600
 STEPS_BETWEEN_AGREEMENTS = 10  # of several hosts, on whether to save or stop
 
 
-def run_job(job: Job, on_step: OnStep, started: float = 0) -> tuple[Path, str]:
+def run_training(setup: RunSetup, on_step: OnStep, started: float = 0) -> tuple[Path, str]:
     """Trains, or resumes. Returns the run folder and the verdict on its model.
 
     `train.minutes` counts from `started`, a reading of `time.monotonic`.
     """
-    plan, folder = make_plan(job.config, job.train.length), job.folder("jax")
-    folder.require_usable(job.settings("jax"))
+    placement = place_run(setup.config, setup.train.length, setup.own.network, setup.task)
+    folder = setup.folder("jax")
+    folder.require_usable(setup.settings("jax"))
     _require_no_model_lost(folder, bool(folder.checkpoints.steps()))
     reached = max(folder.checkpoints.steps(), default=0)
-    stepper = timed_stepper(job, plan, started) if job.is_timed else None
-    job = stepper.job if stepper else job
+    runner = timed_runner(setup, placement, started) if setup.is_timed else None
+    setup = runner.setup if runner else setup
     require(
-        reached <= job.steps,
+        reached <= setup.steps,
         f"{folder.path} is already at step {reached:,}. For a shorter run, choose another --out.",
     )
     wait_for_all_hosts()  # all have looked at the folder before the first changes it
-    with folder.claim(job.settings("jax"), job.tokenizer) if is_first_host() else nullcontext():
-        log.info("%s", plan)
-        steps = counted(job.steps, "step")
-        log.info("%s of %d, in %s", steps, job.config.train.batch_size, folder.path)
+    with folder.claim(setup.settings("jax"), setup.tokenizer) if is_first_host() else nullcontext():
+        log.info("%s", placement)
+        steps = counted(setup.steps, "step")
+        log.info("%s of %d, in %s", steps, setup.config.train.batch_size, folder.path)
         checkpoint = newest_checkpoint(folder)
         _require_no_model_lost(folder, checkpoint is not None)
-        if checkpoint or not stepper:
-            stepper = Stepper(job, plan, checkpoint)
-        return folder.path, Trainer(stepper, folder, on_step).run()
+        if checkpoint or not runner:
+            runner = StepRunner(setup, placement, checkpoint)
+        return folder.path, Trainer(runner, folder, on_step).run()
 
 
 def _require_no_model_lost(folder: RunFolder, can_resume: bool) -> None:
@@ -71,43 +71,47 @@ def _require_no_model_lost(folder: RunFolder, can_resume: bool) -> None:
 
 
 class Trainer:
-    def __init__(self, stepper: Stepper, folder: RunFolder, on_step: OnStep) -> None:
-        self.stepper, self.job, self.folder, self.on_step = stepper, stepper.job, folder, on_step
-        self.step = int(stepper.state.step)
+    def __init__(self, runner: StepRunner, folder: RunFolder, on_step: OnStep) -> None:
+        self.runner, self.setup, self.folder, self.on_step = runner, runner.setup, folder, on_step
+        self.step = int(runner.state.step)
         published = folder.pin_published() if is_first_host() else None
         self.records = [record for record in folder.records() if record["step"] <= self.step]
         if is_first_host():
             folder.keep_records(self.records)
-        self.saver = Saver(folder, stepper.plan.devices, self.records, published)
+        self.saver = Saver(folder, runner.placement.devices, self.records, published)
 
     def run(self) -> str:
         self._announce_resume()
         try:
             with deferred_signals() as signals:
-                while self.step < self.job.steps and not self._is_out_of_patience():
+                while self.step < self.setup.steps and not self._is_out_of_patience():
                     self._train_to_next_pause(signals)
         finally:
             self.saver.wait()
         best = self.saver.finish()
-        if self.step < self.job.steps:
+        if self.step < self.setup.steps:
             log.info("Stopped early, as train.patience validations brought no new best.")
-        return verdict(self.job, self.records, best)
+        return verdict(self.setup, self.records, best)
 
     def _train_to_next_pause(self, signals: list[int]) -> None:
-        """The host waits for the device only here, to validate, to save or to stop."""
-        job, unread = self.job, None
+        """Takes steps until it is time to validate, to save or to stop, and then does that.
+
+        JAX returns before the device has finished a step. The host uses that time to build the next
+        batch and to log the last step.
+        """
+        setup, unread = self.setup, None
         self._recent = deque([(time.perf_counter(), 0)], RATE_STEPS + 1)  # times and token totals
         while True:
-            readings, tokens = self.stepper.take(self.step)
+            readings, tokens = self.runner.take(self.step)
             self.step += 1
             if unread:  # the last step's metrics, now that the device has this one to work on
                 self._add(self._read(*unread))
             unread = self.step, readings, tokens
 
-            validates = self.step % job.eval_every == 0 or self.step == job.steps
+            validates = self.step % setup.eval_every == 0 or self.step == setup.steps
             signal, is_overdue = self._reasons_to_pause(signals)
-            saves = self.step % (job.config.train.checkpoint_every or job.eval_every) == 0
-            saves = saves or self.step == job.steps or bool(signal or is_overdue)
+            saves = self.step % (setup.config.train.checkpoint_every or setup.eval_every) == 0
+            saves = saves or self.step == setup.steps or bool(signal or is_overdue)
             if validates or saves:
                 break
 
@@ -115,9 +119,9 @@ class Trainer:
         self._add(record | self._validate() if validates else record)
         is_best = best_validation(self.records) is self.records[-1]
         if saves or is_best or self._is_out_of_patience():
-            self.saver.save(self.stepper.state)
-        if validates and not signal and (params := weights_to_sample(self.stepper)):
-            log.info("  sample: %s", short_sample(job, params, self.step))
+            self.saver.save(self.runner.state)
+        if validates and not signal and (params := weights_to_sample(self.runner)):
+            log.info("  sample: %s", short_sample(setup, params, self.step))
         if signal:
             self.saver.wait()
             raise Interrupted(f"Saved step {self.step:,}. The same command resumes.", signal)
@@ -127,12 +131,13 @@ class Trainer:
         if jax.process_count() > 1 and self.step % STEPS_BETWEEN_AGREEMENTS:
             return [0, 0]
         if jax.process_count() > 1:
-            jax.block_until_ready(self.stepper.state)  # collectives must not overtake each other
+            # The hosts' exchange below must not begin while the step's own are still going on.
+            jax.block_until_ready(self.runner.state)
         is_overdue = time.monotonic() - self.saver.saved_at > MOST_SECONDS_UNSAVED
         return largest_on_any_host(max(signals, default=0), is_overdue)
 
-    def _read(self, step: int, readings: Readings, tokens: int) -> Record:
-        loss, grad_norm, rate = readings.tolist()
+    def _read(self, step: int, readings: Readings, tokens: int) -> StepLog:
+        loss, grad_norm, *rate = readings.tolist()
         if not math.isfinite(loss + grad_norm):
             raise diverged("The loss or its gradient", step)
         self._recent.append((time.perf_counter(), self._recent[-1][1] + tokens))
@@ -140,36 +145,40 @@ class Trainer:
         return {
             "step": step,
             "loss": loss,
-            "lr": rate,
+            **({"lr": rate[0]} if rate else {}),
             "grad_norm": grad_norm,
             "tokens_per_s": round(tokens / seconds, 1),
             "time": round(time.time(), 3),
         }
 
-    def _add(self, record: Record) -> None:
+    def _add(self, record: StepLog) -> None:
         self.records.append(record)
         if is_first_host():
             self.folder.add_records([record])
-            self.on_step(record, self.job.steps)
+            self.on_step(record, self.setup.steps)
 
-    def _validate(self) -> Record:
-        scores = validate(self.stepper)
+    def _validate(self) -> StepLog:
+        scores = validate(self.runner)
         if not math.isfinite(scores.get("val_loss", 0)):
             raise diverged("The validation loss", self.step)
         return scores
 
     def _is_out_of_patience(self) -> bool:
-        return is_out_of_patience(self.records, self.job.config.train.patience)
+        return is_out_of_patience(self.records, self.setup.config.train.patience)
 
     def _announce_resume(self) -> None:
-        if self.step >= self.job.steps or self._is_out_of_patience():
+        if self.step and self.setup.own:
+            log.warning("Changes inside your network or optimizer since this run began go unseen.")
+        if self.step >= self.setup.steps or self._is_out_of_patience():
             log.info("This run has already ended, at step %s.", f"{self.step:,}")
+        elif self.step and self.setup.own.optimizer:
+            log.info("Resuming from step %s.", f"{self.step:,}")
         elif self.step:
             log.info(
                 "Resuming from step %s. The schedule spans all %s steps, so the rate goes on at "
                 "%.3g (it was %.3g).",
                 f"{self.step:,}",
-                f"{self.job.steps:,}",
-                self.stepper.rate(self.step),
+                f"{self.setup.steps:,}",
+                self.runner.rate(self.step),
                 self.records[-1]["lr"] if self.records else math.nan,
             )

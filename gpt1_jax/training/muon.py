@@ -22,6 +22,7 @@ def scale_by_muon(
 def orthogonalize(matrices: Float[Array, "N rows columns"], steps: int, dtype: str | None) -> Array:
     """Push all singular values towards 1, by Newton-Schulz steps on the smaller Gram matrix."""
     rows, columns = matrices.shape[-2:]
+    # A gradient is usually dominated by a few directions. This gives all of them the same size.
     x = matrices.mT if rows > columns else matrices
     x = jnp.asarray(x / (jnp.linalg.norm(x, axis=(-2, -1), keepdims=True) + 1e-7), dtype)
     a, b, c = MUON_COEFFICIENTS
@@ -32,7 +33,7 @@ def orthogonalize(matrices: Float[Array, "N rows columns"], steps: int, dtype: s
 
 
 def _orthogonalize_all(updates: optax.Updates, steps: int, dtype: str | None) -> optax.Updates:
-    """Matrices of one shape go through together: fewer, larger kernels."""
+    """Matrices of one shape are stacked and done together, which is faster than one by one."""
     leaves, structure = jax.tree.flatten(updates)
     by_shape = defaultdict(list)
     for index, leaf in enumerate(leaves):

@@ -7,8 +7,8 @@ import jax.numpy as jnp
 import optax
 
 from gpt1_jax.config import OptimConfig, dotted, nested
+from gpt1_jax.config.parameters import is_block_matrix, is_decayed
 from gpt1_jax.training.muon import scale_by_muon
-from gpt1_jax.weights import is_block_matrix, is_decayed
 
 
 class Length(NamedTuple):

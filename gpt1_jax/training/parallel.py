@@ -12,8 +12,8 @@ from jax.sharding import PartitionSpec as P
 from numpy.typing import NDArray
 
 from gpt1_jax import runtime
-from gpt1_jax.batch import Batch
-from gpt1_jax.model.backend import QUICK_COMPILATION
+from gpt1_jax.data.batch import Batch
+from gpt1_jax.model.fast.backend import QUICK_COMPILATION
 from gpt1_jax.training.step import TrainState
 
 AXIS = "devices"
@@ -32,11 +32,15 @@ class Devices:
         self.pmap, self.shard = pmap, shard
 
     def compile(self, step: Callable, state: TrainState) -> Step:
-        """`step` is `train_step` with its objective and optimizer. The result donates the state."""
+        """`step` is `train_step` with its objective and optimizer filled in.
+
+        The compiled step reuses the old state's memory for the new state, so the old one cannot be
+        read afterwards.
+        """
         return self._by_pmap(step) if self.pmap else self._by_jit(step, state)
 
     def _by_jit(self, step: Callable, state: TrainState) -> Step:
-        outputs = jax.tree.map(self._state_sharding, state), self._sharding()
+        outputs = jax.tree.map(self.state_sharding, state), self._sharding()
         jitted = jax.jit(
             step, donate_argnums=0, out_shardings=outputs, compiler_options=QUICK_COMPILATION
         )
@@ -80,23 +84,23 @@ class Devices:
         return run
 
     def place_state(self, array: NDArray) -> jax.Array:
-        sharding = self._state_sharding(array)
+        sharding = self.state_sharding(array)
         # On a CPU, JAX may borrow NumPy's memory, which a step could not then update in place.
         shards = _from_host(array, sharding).addressable_shards
         copies = [jax.device_put(shard.data, may_alias=False) for shard in shards]
         return jax.make_array_from_single_device_arrays(array.shape, sharding, copies)
 
     def place_rows(self, batch: Batch) -> Batch:
-        """From a whole batch that every host has."""
+        """Spreads a batch's rows over the devices. Every host passes the whole batch."""
         return batch.map(lambda rows: _from_host(rows, self._sharding(AXIS)))
 
     def fetch(self, array: jax.Array) -> NDArray:
-        """A whole copy on every host, which outlives a donation of the array."""
+        """Copies the whole array to every host. The copy stays valid when the next step runs."""
         if array.is_fully_addressable or array.is_fully_replicated:
             return np.array(array)
         return np.array(multihost_utils.process_allgather(array, tiled=True))
 
-    def _state_sharding(self, array: Any) -> NamedSharding:
+    def state_sharding(self, array: Any) -> NamedSharding:
         axes = [axis for axis, size in enumerate(array.shape) if size % len(self.all) == 0]
         if self.shard and array.ndim > 1 and axes:
             return self._sharding(*[None] * axes[0], AXIS)
@@ -107,7 +111,10 @@ class Devices:
 
 
 def largest_on_any_host(*values: int) -> list[int]:
-    """Hosts have to agree on when to save and stop, or their collectives would not match."""
+    """The largest of each value among all hosts.
+
+    Hosts must agree on when to save and to stop, or one would wait for ever for another.
+    """
     if jax.process_count() == 1:
         return list(values)
     return multihost_utils.process_allgather(np.array(values, np.int32)).max(axis=0).tolist()

@@ -1,26 +1,35 @@
-"""From text and settings to a pretraining job, or back to the job of a run that is under way."""
+"""From text and settings to the setup of a new run, or of one that is under way."""
 
 import logging
 from contextlib import suppress
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import numpy as np
 
-from gpt1_jax.config import Config, require
-from gpt1_jax.data.corpus import Corpus, is_tokenized, open_corpus
+from gpt1_jax.config import Config
+from gpt1_jax.config.wording import counted
+from gpt1_jax.data.corpus.opening import Corpus, is_tokenized, open_corpus
+from gpt1_jax.data.corpus.prepare import whole_text
+from gpt1_jax.data.corpus.sources import Sources, find_sources
+from gpt1_jax.data.corpus.splits import Split
 from gpt1_jax.data.datasets import text_dataset
-from gpt1_jax.data.prepare import whole_text
-from gpt1_jax.data.sources import Sources, find_sources
-from gpt1_jax.data.splits import Split
 from gpt1_jax.data.tokenizer import Tokenizer
-from gpt1_jax.errors import UserError
+from gpt1_jax.errors import UserError, require
 from gpt1_jax.storage.models import read_model, read_tokenizer
 from gpt1_jax.storage.run_folder import RunFolder, differences
 from gpt1_jax.storage.stored_model import StoredModel
 from gpt1_jax.training import auto, format_1, resuming
-from gpt1_jax.training.job import Job, TextCounts, checked_window, model_config, weights_fingerprint
-from gpt1_jax.wording import counted
+from gpt1_jax.training.run_setup import (
+    OwnCode,
+    RunSetup,
+    TextCounts,
+    checked_window,
+    model_config,
+    weights_fingerprint,
+    with_own_code,
+)
 
 log = logging.getLogger(__name__)
 
@@ -28,46 +37,59 @@ COUNTED_TOKENS = 1 << 22  # enough to know their frequencies
 KEEPS_QUICKSTART = "%s began as quickstart, and stays so. For a new run, add --config %s."
 
 
-def pretraining_job(
-    config: Config, hardware: auto.Hardware = auto.CPU, framework: str = "jax"
-) -> Job:
+def set_up_pretraining(
+    config: Config,
+    hardware: auto.Hardware = auto.CPU,
+    framework: str = "jax",
+    own: OwnCode = OwnCode(),  # noqa: B008 (immutable)
+) -> RunSetup:
     require(not config.task.train, "These settings name a labelled table. Give them to finetune.")
     base = read_model(config.init) if config.init else None
-    runs = resuming.stored_runs(config)
+    if base:
+        base.require_network(own.network, config.init)
+
+    def is_stored(setup: RunSetup, stored: dict[str, Any]) -> bool:
+        return not differences(stored, replace(setup, own=own).settings(framework))
+
+    def resumed(setup: RunSetup, folder: RunFolder, stored: dict[str, Any]) -> RunSetup:
+        config = replace(setup.config, out=str(folder.path))
+        return replace(setup, config=config, request=stored["run"].get("request"), own=own)
+
+    runs = [] if own and not config.out else resuming.stored_runs(config)
     for folder, stored in runs:
         if stored["run"]["format"] == 1 and (started := format_1.as_started(config, stored)):
             with suppress(UserError):  # the text may have changed, and then this is not its run
-                job = _format_1_job(started, base, folder, stored)
-                if not differences(stored, job.settings(framework)):
+                setup = _format_1_setup(started, base, folder, stored)
+                if is_stored(setup, stored):
                     if started.preset != config.preset:
                         log.info(KEEPS_QUICKSTART, folder.path, config.preset)
-                    return _resumed(job, folder, stored)
+                    return resumed(setup, folder, stored)
 
     sources = None if is_tokenized(config.data) else find_sources(config.data)
     request = resuming.request_of(config, sources)
     for folder, stored in runs:
         if started := resuming.as_started(config, request, stored):
             with suppress(UserError):
-                job = _job(started, base, _open(started, base, sources))
-                if not differences(stored, job.settings(framework)):
-                    return _resumed(job, folder, stored)
+                setup = _setup(started, base, _open(started, base, sources))
+                if is_stored(setup, stored):
+                    return resumed(setup, folder, stored)
 
-    job = replace(_new_job(config, base, sources, hardware), request=request)
+    setup = replace(_new_setup(config, base, sources, hardware), request=request)
     for folder, stored in runs:  # other words, such as its config.yaml, may ask for the same run
-        if not differences(stored, job.settings(framework)):
-            if job.is_timed:
+        if is_stored(setup, stored):
+            if setup.is_timed:
                 length = {f"train.{k}": stored["train"][k] for k in ("steps", "eval_every")}
-                job = replace(job, config=job.config.changed(length), is_timed=False)
-            if job.config.train.steps == stored["train"]["steps"]:
-                return _resumed(job, folder, stored)
+                setup = replace(setup, config=setup.config.changed(length), is_timed=False)
+            if setup.config.train.steps == stored["train"]["steps"]:
+                return resumed(setup, folder, stored)
     if config.preset == "auto":
-        auto.explain(job, hardware)
-    return job
+        auto.explain(setup, hardware)
+    return with_own_code(setup, own)
 
 
-def _new_job(
+def _new_setup(
     config: Config, base: StoredModel | None, sources: Sources | None, hardware: auto.Hardware
-) -> Job:
+) -> RunSetup:
     given, minutes, is_auto = config.given(), config.train.minutes, config.preset == "auto"
     require(not (is_auto and base), "The auto preset makes a new model. Leave out --config.")
     budget = hardware.budget(minutes) if is_auto else 0
@@ -81,23 +103,18 @@ def _new_job(
     if is_auto:
         config = auto.choose_training(config, given, corpus, budget, hardware)
     is_timed = bool(minutes) and not resuming.sets_length(given)
-    return replace(_job(config, base, corpus), is_timed=is_timed)
+    return replace(_setup(config, base, corpus), is_timed=is_timed)
 
 
-def _resumed(job: Job, folder: RunFolder, stored: dict[str, Any]) -> Job:
-    config = replace(job.config, out=str(folder.path))
-    return replace(job, config=config, request=stored["run"].get("request"))
-
-
-def _format_1_job(
+def _format_1_setup(
     config: Config, base: StoredModel | None, folder: RunFolder, stored: dict[str, Any]
-) -> Job:
-    """With the run's own tokenizer, as today's might be trained on another sample, or grow."""
+) -> RunSetup:
+    """Uses the run's stored tokenizer, since one that was made today might differ from it."""
     data, tokenizer = config.data, None
     if base or all(getattr(data, k) == stored["data"][k] for k in ("tokenizer", "vocab_size")):
         tokenizer = Tokenizer.from_file(folder.path / "tokenizer.json")
     sources = None if is_tokenized(data) else format_1.sources(data)
-    return _job(config, base, _open(config, base, sources, tokenizer))
+    return _setup(config, base, _open(config, base, sources, tokenizer))
 
 
 def _open(
@@ -116,7 +133,7 @@ def _open(
     return open_corpus(data, tokenizer or read_tokenizer(data.tokenizer), sources)
 
 
-def _job(config: Config, base: StoredModel | None, corpus: Corpus) -> Job:
+def _setup(config: Config, base: StoredModel | None, corpus: Corpus) -> RunSetup:
     corpus = corpus.with_validation(config.data)
     model = model_config(config.model, base, corpus.tokenizer)
     window = checked_window(config.data, model)
@@ -137,13 +154,13 @@ def _job(config: Config, base: StoredModel | None, corpus: Corpus) -> Job:
     train = text_dataset(corpus.train, window, wrap=True)
     if corpus.is_lines and len(train) > len(corpus.train.ends):  # type: ignore[arg-type]
         log.warning("Lines of more than %d tokens are trained on in parts.", window - 1)
-    return Job(
+    return RunSetup(
         replace(config, model=model, data=data),
         corpus.tokenizer,
         train,
         text_dataset(corpus.val, window) if corpus.val else None,
         {"corpus": corpus.fingerprint} | weights_fingerprint(base),
-        dict(base.weights) if base else {},
+        partial(read_model, config.init) if config.init else None,
         counts=_count(corpus, model.vocab_size),
         positions=max(train.length, base.usable_context if base else 0),
     )

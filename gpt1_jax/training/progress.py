@@ -9,7 +9,7 @@ from contextlib import contextmanager
 from textwrap import TextWrapper
 from typing import Any, TextIO
 
-from gpt1_jax.wording import duration
+from gpt1_jax.config.wording import duration
 
 SECONDS_BETWEEN_LINES = 30
 SECONDS_BETWEEN_FRAMES = 0.25
@@ -93,5 +93,5 @@ def _in_notebook() -> bool:
 
 
 def _stream() -> TextIO:
-    """A notebook paints standard error red."""
+    """Standard error, except in a notebook, which would show it in red."""
     return sys.stdout if _in_notebook() else sys.stderr

@@ -9,9 +9,9 @@ from pathlib import Path
 from typing import Any
 
 from gpt1_jax.config import Config, dotted
-from gpt1_jax.data.sources import Sources
+from gpt1_jax.data.corpus.sources import Sources
 from gpt1_jax.storage.run_folder import FREE_KEYS, RunFolder, identity
-from gpt1_jax.training.job import RUNS, run_name
+from gpt1_jax.training.run_setup import RUNS, run_name
 
 LENGTH_KEYS = ("train.steps", "train.epochs")
 # Not part of a run's identity, yet chosen along with it.
@@ -33,7 +33,7 @@ def sets_length(given: dict[str, Any]) -> bool:
 
 
 def request_of(config: Config, sources: Sources | None) -> dict[str, Any]:
-    """Settings that a resumed run may change, such as its devices, are no part of it."""
+    """What the user asked for, less the settings that a resumed run may change."""
     given = {
         key: value
         for key, value in config.given().items()

@@ -10,11 +10,12 @@ from typing import Any
 import jax
 import numpy as np
 
-from gpt1_jax.errors import RunError
+from gpt1_jax.config.wording import listed
+from gpt1_jax.errors import RunError, require
 from gpt1_jax.runtime import is_first_host
 from gpt1_jax.storage import charts
 from gpt1_jax.storage.checkpoints import Arrays, DamagedCheckpoint, weights_in
-from gpt1_jax.storage.run_folder import Record, RunFolder, best_or_latest, best_validation
+from gpt1_jax.storage.run_folder import RunFolder, StepLog, best_or_latest, best_validation
 from gpt1_jax.training.parallel import Devices, largest_on_any_host, wait_for_all_hosts
 from gpt1_jax.training.step import TrainState
 
@@ -23,13 +24,44 @@ log = logging.getLogger(__name__)
 SECONDS_BETWEEN_PLOTS = 60
 
 
+def restored(checkpoint: Arrays, outline: TrainState, devices: Devices) -> TrainState:
+    """The state on its devices. `outline` has its tree and shapes, and must match `checkpoint`."""
+    expected = named_leaves(jax.eval_shape(_as_plain_arrays, outline))
+    unlike = [
+        name
+        for name in sorted({*expected, *checkpoint}, reverse=True)
+        if name not in expected.keys() & checkpoint.keys()
+        or expected[name].shape != checkpoint[name].shape
+    ]
+    require(
+        not unlike,
+        f"The checkpoint is of another network or optimizer: they differ in {listed(unlike)}. "
+        "Choose another --out.",
+    )
+    placed = [devices.place_state(checkpoint.pop(name)) for name in expected]
+    return jax.tree.map(
+        lambda array, like: jax.random.wrap_key_data(array) if _is_key(like) else array,
+        jax.tree.unflatten(jax.tree.structure(outline), placed),
+        outline,
+    )
+
+
+def _as_plain_arrays(state: TrainState) -> TrainState:
+    """An optimizer's state may hold a random key, which is stored as its bits."""
+    return jax.tree.map(lambda leaf: jax.random.key_data(leaf) if _is_key(leaf) else leaf, state)
+
+
+def _is_key(leaf: Any) -> bool:
+    return jax.dtypes.issubdtype(leaf.dtype, jax.dtypes.prng_key)
+
+
 def named_leaves(state: TrainState) -> dict[str, Any]:
     leaves = jax.tree.leaves_with_path(state)
     return {jax.tree_util.keystr(path, simple=True, separator="."): leaf for path, leaf in leaves}
 
 
 def newest_checkpoint(folder: RunFolder) -> Arrays | None:
-    """The newest whole one. The first host finds it, and sets damaged ones aside."""
+    """The newest checkpoint that is whole. The first host finds it, and sets damaged ones aside."""
     arrays = None
     for step in reversed(folder.checkpoints.steps() if is_first_host() else []):
         try:
@@ -50,9 +82,12 @@ class Saver:
     """One save at a time. Every host takes part, as state may be sharded, and the first writes."""
 
     def __init__(
-        self, folder: RunFolder, devices: Devices, records: list[Record], published: Record | None
+        self, folder: RunFolder, devices: Devices, records: list[StepLog], published: StepLog | None
     ) -> None:
-        """`records` is the run's growing list of metrics, and `published` the weights file's."""
+        """`records` is the run's growing log.
+
+        `published` is the entry that its weights file is from.
+        """
         self.folder, self.devices, self.records = folder, devices, records
         self.published = published
         self.saved_records = len(records)
@@ -62,7 +97,8 @@ class Saver:
 
     def save(self, state: TrainState) -> None:
         self.wait()
-        arrays = {name: self.devices.fetch(leaf) for name, leaf in named_leaves(state).items()}
+        leaves = named_leaves(_as_plain_arrays(state))
+        arrays = {name: self.devices.fetch(leaf) for name, leaf in leaves.items()}
         if is_first_host():
             self._pending = self._thread.submit(self._write, arrays, list(self.records))
         self.saved_at = time.monotonic()
@@ -76,7 +112,7 @@ class Saver:
         if self._pending and self._pending.done():
             self.wait()
 
-    def finish(self) -> Record:
+    def finish(self) -> StepLog:
         """Returns the metrics of the weights that will load."""
         self.wait()
         if is_first_host():
@@ -87,7 +123,7 @@ class Saver:
         wait_for_all_hosts()  # no host returns before the weights are there
         return self.folder.published() or {}
 
-    def _write(self, arrays: Arrays, records: list[Record]) -> None:
+    def _write(self, arrays: Arrays, records: list[StepLog]) -> None:
         step, checkpoints = int(arrays["step"]), self.folder.checkpoints
         if not all(np.isfinite(array).all() for array in arrays.values()):
             raise diverged("A weight", step)

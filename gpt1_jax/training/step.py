@@ -1,5 +1,7 @@
 """One optimizer step, as a pure function. parallel.py wraps it in jit or pmap."""
 
+from collections.abc import Sequence
+from functools import partial
 from typing import NamedTuple
 
 import chex
@@ -8,7 +10,9 @@ import jax.numpy as jnp
 import optax
 from jaxtyping import Array
 
-from gpt1_jax.batch import Batch
+from gpt1_jax.config import dotted, nested
+from gpt1_jax.config.parameters import is_frozen
+from gpt1_jax.data.batch import Batch
 from gpt1_jax.model.dropout import derive_seed
 from gpt1_jax.model.losses import Objective, total_weights
 
@@ -25,8 +29,11 @@ class StepMetrics(NamedTuple):
     grad_norm: Array  # before clipping
 
 
-def init_state(params: dict, optimizer: optax.GradientTransformation, seed: int = 0) -> TrainState:
-    return TrainState(jnp.int32(0), jnp.uint32(seed), params, optimizer.init(params))
+def init_state(
+    params: dict, optimizer: optax.GradientTransformation, seed: int = 0, freeze: Sequence[str] = ()
+) -> TrainState:
+    opt_state = optimizer.init(_trainable(params, freeze))
+    return TrainState(jnp.int32(0), jnp.uint32(seed), params, opt_state)
 
 
 def train_step(
@@ -35,21 +42,27 @@ def train_step(
     *,
     objective: Objective,
     optimizer: optax.GradientTransformation,
+    freeze: Sequence[str] = (),
     axis_name: str | None = None,
 ) -> tuple[TrainState, StepMetrics]:
     """`slices` is a batch with a leading accumulation axis. Under pmap, name the device axis."""
     chex.assert_rank(slices.ids, 3)
+    # Dropout follows from the seed and the step, so a resumed run draws the very same masks.
     seed = derive_seed(state.seed, state.step)
-    # Every slice divides by the whole step's weights, so unequal slices add up exactly.
+    # Every slice divides by the whole step's weights, so that unequal slices add up exactly.
     totals = total_weights(slices)
     if axis_name:
         seed = derive_seed(seed, jax.lax.axis_index(axis_name))
         totals = jax.lax.psum(totals, axis_name)
+    # Only these get gradients and an optimizer's state. The frozen rest are constants.
+    trained = _trainable(state.params, freeze)
 
-    def slice_gradients(index: Array | int) -> tuple[Array, dict]:
+    def slice_loss(trained: dict, index: Array | int) -> Array:
         batch = jax.tree.map(lambda rows: rows[index], slices)
-        return jax.value_and_grad(objective)(state.params, batch, derive_seed(seed, index), totals)
+        return objective(_merged(state.params, trained), batch, derive_seed(seed, index), totals)
 
+    # A batch that is too large for memory is taken in slices, and their gradients are added up.
+    slice_gradients = partial(jax.value_and_grad(slice_loss), trained)
     if len(slices.ids) == 1:
         loss, grads = slice_gradients(0)
     else:
@@ -57,12 +70,20 @@ def train_step(
             0,
             len(slices.ids),
             lambda index, so_far: jax.tree.map(jnp.add, so_far, slice_gradients(index)),
-            (jnp.zeros(()), optax.tree.zeros_like(state.params)),
+            (jnp.zeros(()), optax.tree.zeros_like(trained)),
         )
-    if axis_name:
+    if axis_name:  # each device has seen only its own rows
         loss, grads = jax.lax.psum((loss, grads), axis_name)
 
-    updates, opt_state = optimizer.update(grads, state.opt_state, state.params)
-    params: dict = optax.apply_updates(state.params, updates)  # type: ignore[assignment]
+    updates, opt_state = optimizer.update(grads, state.opt_state, trained)
+    params = _merged(state.params, optax.apply_updates(trained, updates))  # type: ignore[arg-type]
     metrics = StepMetrics(loss, optax.tree.norm(grads))
     return TrainState(state.step + 1, state.seed, params, opt_state), metrics
+
+
+def _trainable(params: dict, freeze: Sequence[str]) -> dict:
+    return nested({name: x for name, x in dotted(params).items() if not is_frozen(name, freeze)})
+
+
+def _merged(params: dict, trained: dict) -> dict:
+    return nested(dotted(params) | dotted(trained))

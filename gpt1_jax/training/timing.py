@@ -5,18 +5,16 @@ import logging
 import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import replace
 
 import jax
 import numpy as np
 
 from gpt1_jax.training.auto import steps_between_validations
-from gpt1_jax.training.job import Job
 from gpt1_jax.training.parallel import largest_on_any_host
-from gpt1_jax.training.plan import Plan
-from gpt1_jax.training.stepper import Stepper
+from gpt1_jax.training.placement import Placement
+from gpt1_jax.training.run_setup import RunSetup
+from gpt1_jax.training.step_runner import StepRunner
 from gpt1_jax.training.validation import short_sample, validate, weights_to_sample
-from gpt1_jax.weights import count_parameters
 
 log = logging.getLogger(__name__)
 
@@ -28,32 +26,32 @@ CLOSING_SECONDS = 1.4  # to plot, load the model, sample from it and exit
 SAVED_BYTES_A_SECOND = 3e8
 
 
-def timed_stepper(job: Job, plan: Plan, started: float) -> Stepper:
-    """At the start of `job`, with as many steps as end on time. The user's wait has `started`."""
-    stepper, train = Stepper(replace(job, start=dict(job.start)), plan), job.config.train
+def timed_runner(setup: RunSetup, placement: Placement, started: float) -> StepRunner:
+    """A run with as many steps as end on time. The user has been waiting since `started`."""
+    runner, train = StepRunner(setup, placement), setup.config.train
     seconds, numbers = 60 * (train.minutes or 0), itertools.count()
 
     def look() -> None:
-        validate(stepper)
-        short_sample(job, weights_to_sample(stepper))
+        validate(runner)
+        short_sample(setup, weights_to_sample(runner))
 
     def take(steps: int) -> None:
         for step in itertools.islice(numbers, steps):
-            stepper.take(step)
-        jax.block_until_ready(stepper.state)
+            runner.take(step)
+        jax.block_until_ready(runner.state)
 
     # Each is done once before it is timed, as the first time compiles.
     with ThreadPoolExecutor(1) as pool:
-        sampled = pool.submit(short_sample, job, weights_to_sample(stepper))
+        sampled = pool.submit(short_sample, setup, weights_to_sample(runner))
         take(1)
-        validate(stepper)
+        validate(runner)
         sampled.result()
     look_seconds = _timed(look)
     # The median passes over a round that compiled another shape, or that the machine disturbed.
     timed_seconds = np.clip(TIMED_SHARE * seconds, *TIMED_SECONDS)
     count = int(timed_seconds / ROUNDS / _timed(lambda: take(1))) + 1
     step_seconds = float(np.median([_timed(lambda: take(count)) for _ in range(ROUNDS)])) / count
-    save_seconds = 12 * count_parameters(job.config.model) / SAVED_BYTES_A_SECOND
+    save_seconds = 12 * placement.parameters / SAVED_BYTES_A_SECOND
 
     left = seconds - _agreed(time.monotonic() - started) - CLOSING_SECONDS - save_seconds
     steps = max(1, int(left / step_seconds))
@@ -62,11 +60,8 @@ def timed_stepper(job: Job, plan: Plan, started: float) -> Stepper:
     if steps < FEWEST_STEPS:
         steps = FEWEST_STEPS
         log.warning("train.minutes leaves too little time here. Taking %d steps.", steps)
-    every = every or steps_between_validations(steps)
-    config = job.config.changed({"train.steps": steps, "train.eval_every": every})
-    stepper.job = replace(job, config=config, is_timed=False)
-    stepper.start()
-    return stepper
+    runner.start_again(steps, every or steps_between_validations(steps))
+    return runner
 
 
 def _timed(work: Callable[[], None]) -> float:
@@ -76,5 +71,5 @@ def _timed(work: Callable[[], None]) -> float:
 
 
 def _agreed(seconds: float) -> float:
-    """The slowest host's, so that all of them choose the same."""
+    """The longest time that any host measured, so that all hosts make the same choice."""
     return largest_on_any_host(int(seconds * 1e4) + 1)[0] / 1e4

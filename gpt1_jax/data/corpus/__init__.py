@@ -1,0 +1,1 @@
+"""Text files to tokens on disk, split for training and validation."""

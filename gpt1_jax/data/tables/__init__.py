@@ -1,0 +1,1 @@
+"""Labelled tables to the examples of a task."""

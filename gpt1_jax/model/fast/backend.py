@@ -1,0 +1,108 @@
+"""The fast forms of the network's operations, and the choice among them for a device."""
+
+from dataclasses import dataclass
+from typing import Any, Literal
+
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+from jax.sharding import Mesh
+from jaxtyping import Array
+
+from gpt1_jax.config import ModelConfig
+from gpt1_jax.errors import require
+from gpt1_jax.model.dropout import Seed
+from gpt1_jax.model.fast import attention, matmul, norm
+from gpt1_jax.model.gpt import QKV, Block, Operations, Visibility
+
+# These are options for jax.jit's compiler, and a CPU ignores them. Letting a GPU try out matmul
+# kernels about doubles the time to compile, and gains little over those that cuBLAS picks.
+QUICK_COMPILATION = {"xla_gpu_enable_triton_gemm": False, "xla_gpu_autotune_level": 0}
+# With these, loops and branches run on the GPU too, so that decoding never waits for the host.
+LOOPS_IN_GRAPH = {
+    "xla_gpu_enable_command_buffer": "FUSION,CUBLAS,CUBLASLT,CUSTOM_CALL,WHILE,CONDITIONAL"
+}
+
+
+@dataclass(frozen=True)
+class Backend(Operations):
+    """Each method gives what its plain form in gpt.py gives. The parity tests hold it to that."""
+
+    kernel: Literal["hopper", "cudnn"] | None = None  # of fused attention
+    query_block: int | None = None  # queries in a block of unfused attention; None is all
+    logits_at_once: int | None = None  # the loss's chunk size on a device; None is all
+    vocab_multiple: int = 1  # that the loss pads the head to
+    remat: bool = False
+    mesh: Mesh | None = None  # that rows are split over, as jit cannot split our kernel by itself
+
+    def project(self, x: Array, weight: Array, bias: Array | None = None) -> Array:
+        y = matmul.project(x.reshape(-1, x.shape[-1]), weight)
+        if bias is not None:
+            # Written like this, cuBLAS adds the bias, and its gradient is still summed in float32.
+            y = y.astype(x.dtype) + jnp.broadcast_to(bias, y.shape).astype(x.dtype)
+        return y.reshape(*x.shape[:-1], -1)
+
+    def normalize(self, x: Array, gain: Array, bias: Array, eps: float) -> Array:
+        if x.dtype == jnp.bfloat16:
+            return norm.narrow_layer_norm(x, gain, bias, eps)
+        return super().normalize(x, gain, bias, eps)
+
+    def gelu(self, x: Array, is_tanh_form: bool) -> Array:
+        """Computing it again in the backward pass is quicker than storing its parts."""
+        return _recomputed_gelu(x, is_tanh_form)
+
+    def attend(self, qkv: QKV, visible: Visibility, rate: float, seed: Seed) -> Array:
+        return attention.attend(qkv, visible, rate, seed, self)
+
+    def store(self, old: Array, new: Array, at: Array) -> Array:
+        return attention.store(old, new, at)
+
+    def run(self, block: Block, *arguments: Any) -> Any:
+        call = super().run
+        return (nn.remat(lambda *each: call(*each)) if self.remat else call)(block, *arguments)
+
+    def __str__(self) -> str:
+        unfused = f"attention in blocks of {self.query_block}" if self.query_block else "plain"
+        attention = {
+            "hopper": "Hopper flash attention",
+            "cudnn": f"cuDNN attention without dropout or packing, else {unfused}",
+            None: unfused,
+        }
+        parts = [
+            self.dtype,
+            attention[self.kernel],
+            "chunked loss" if self.logits_at_once else "",
+            "remat" if self.remat else "",
+        ]
+        return ", ".join(filter(None, parts))
+
+
+_recomputed_gelu = jax.checkpoint(Operations().gelu, static_argnums=1)
+
+
+def choose_backend(
+    model: ModelConfig, device: Any, precision: str = "auto", remat: bool = False
+) -> Backend:
+    if device.platform == "cpu":
+        dtype = "float32" if precision == "auto" else precision
+        # Small chunks of logits stay in the processor's cache. But each chunk also adds to the
+        # gradient of the whole head, so a large head does better with fewer, larger chunks.
+        logits_at_once = 2**21 if model.vocab_size * model.width <= 2**20 else 2**25
+        return Backend(dtype, query_block=128, logits_at_once=logits_at_once, remat=remat)
+
+    capability = str(getattr(device, "compute_capability", ""))
+    is_nvidia = capability.replace(".", "").isdigit()
+    has_bfloat16 = not is_nvidia or float(capability) >= 8  # Ampere and later
+    require(
+        has_bfloat16 or precision != "bfloat16",
+        f"{device.device_kind} has no bfloat16. Leave the precision on auto.",
+    )
+    dtype = precision if precision != "auto" else "bfloat16" if has_bfloat16 else "float32"
+    kernel: Literal["hopper", "cudnn"] | None = None
+    if is_nvidia and dtype == "bfloat16":
+        # Our kernel is used only on the card and the JAX versions that it was written for.
+        if capability == "9.0" and model.head_size in (32, 64) and jax.__version_info__ >= (0, 11):
+            kernel = "hopper"
+        elif model.head_size in range(8, 129, 8):
+            kernel = "cudnn"
+    return Backend(dtype, kernel, 128, 2**29, vocab_multiple=128, remat=remat)

@@ -1,0 +1,63 @@
+"""x @ weight.T, arranged for the shapes and types at hand."""
+
+from functools import partial
+
+import flax.struct
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, ArrayLike, Float, Int8
+
+# Up to this many rows, XLA's CPU kernels are faster with the weight as their left operand,
+# which they read in place instead of repacking it.
+FEW_ROWS = 32
+
+
+@flax.struct.dataclass
+class Int8Matrix:
+    """A matrix in a quarter of the memory. It stands for `values * scale[:, None]`."""
+
+    values: Int8[Array, "out in"]
+    scale: Float[Array, " out"]
+
+    def __getitem__(self, rows: ArrayLike) -> Array:
+        return self.values[rows] * self.scale[rows][..., None]
+
+
+def project(x: Float[Array, "N in"], weight: Array | Int8Matrix) -> Float[Array, "N out"]:
+    if isinstance(weight, Int8Matrix):
+        return _int8_dot(x, weight.values) * weight.scale
+    return _dot(x, weight.astype(x.dtype), x.dtype)
+
+
+def quantize(x: Float[Array, "rows in"]) -> Int8Matrix:
+    """Each row gets its own scale, so that its largest entry becomes 127."""
+    scale = jnp.maximum(jnp.abs(x).max(-1), 1e-30) / 127
+    return Int8Matrix(jnp.round(x / scale[:, None]).astype(jnp.int8), scale)
+
+
+def _dot(x: Array, weight: Array, dtype: jnp.dtype) -> Array:
+    dot = partial(jnp.inner, preferred_element_type=dtype)
+
+    def weight_first(x: Array, weight: Array) -> Array:
+        if len(x) == 1 and len(weight) % 2 == 0:
+            # The processor reads a weight from memory a little faster as two halves at once.
+            halves = weight.reshape(2, -1, weight.shape[1])
+            twice = jax.lax.optimization_barrier(jnp.concatenate([x, x]))
+            y = jnp.einsum("hoi,hi->ho", halves, twice, preferred_element_type=dtype)
+            return y.reshape(1, -1)
+        # Without the barrier, XLA would swap the operands back.
+        return jax.lax.optimization_barrier(dot(weight, x)).T
+
+    if len(x) > FEW_ROWS:
+        return dot(x, weight)
+    return jax.lax.platform_dependent(x, weight, cpu=weight_first, default=dot)
+
+
+def _int8_dot(x: Array, weight: Array) -> Array:
+    # A few activations are far larger than the rest, so rounding a row to int8 loses too much.
+    # Each row therefore goes in twice: once rounded, and once as what the rounding lost. That
+    # costs little, since the time goes into reading the weight, which happens only once.
+    coarse = quantize(x)
+    fine = quantize(x - coarse.values * coarse.scale[:, None])
+    y = _dot(jnp.concatenate([coarse.values, fine.values]), weight, jnp.dtype("int32"))
+    return y[: len(x)] * coarse.scale[:, None] + y[len(x) :] * fine.scale[:, None]

@@ -1,0 +1,56 @@
+"""The weights that a run starts from, in either framework."""
+
+import logging
+
+import numpy as np
+from numpy.typing import NDArray
+
+from gpt1_jax.config import ModelConfig
+from gpt1_jax.config.parameters import Weights
+from gpt1_jax.config.wording import listed
+from gpt1_jax.model.functions import check_shapes, initial_weights, parameter_shapes
+from gpt1_jax.model.gpt import GPT
+from gpt1_jax.training.run_setup import RunSetup
+
+log = logging.getLogger(__name__)
+
+FREQUENCY_BIAS = 0.5  # anything from 0.3 to 1 works as well
+
+
+def first_weights(setup: RunSetup) -> Weights:
+    """Weights come from the base model where it has them, and else from the network's `init`."""
+    config, base = setup.config, {}
+    if setup.read_base:
+        stored = setup.read_base()
+        base = stored.weights
+        if not stored.network:  # what a damaged file lacks must not be filled in at random
+            check_shapes(base, parameter_shapes(GPT(stored.config)), config.init)
+    # A head belongs to its task, so another run does not inherit it.
+    start = {name: weight for name, weight in base.items() if not name.startswith("task_head")}
+    network = (setup.own.network or GPT)(config.model)
+    weights = initial_weights(network, config.train.seed, setup.task, start)
+    if unused := [name for name in start if name not in weights]:
+        log.warning("This network has no use for the base model's %s.", listed(unused))
+    if setup.counts and config.train.frequency_init and not base:
+        _start_at_frequencies(weights, config.model, setup.counts.shares)
+    return weights
+
+
+def _start_at_frequencies(weights: Weights, config: ModelConfig, shares: NDArray) -> None:
+    """Change new `weights` so that they predict each token with its share of the corpus.
+
+    Frequencies are the first thing that a model learns, and GPT has no output bias to hold them.
+    Left alone, every sublayer learns to add one large vector to all positions. In a post-LN model
+    each LayerNorm then shrinks what tells the tokens apart, until no gradient gets through and
+    the loss stalls. Here the last LayerNorm's bias and the head make that output bias between
+    them, which leaves the sublayers nothing to gain.
+    """
+    last_norm = "final_norm" if config.norm == "pre" else f"blocks_{config.layers - 1}.mlp_norm"
+    bias = weights.get(f"{last_norm}.bias")
+    head = weights.get("token_embedding.weight" if config.tied_head else "head.weight")
+    if bias is None or head is None:  # a user's network may end in another way
+        return
+    logits = np.log(shares) - np.log(shares).mean()
+    # A normalized vector sums to 0, so the mean of a row of the head meets only the bias.
+    bias += FREQUENCY_BIAS
+    head += logits[:, None] / (FREQUENCY_BIAS * config.width) - head.mean(axis=1, keepdims=True)

@@ -1,0 +1,98 @@
+"""A run's state on its devices, and the compiled step that advances it."""
+
+from dataclasses import replace
+from functools import partial
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+from jaxtyping import Array, Float
+
+from gpt1_jax.config import nested
+from gpt1_jax.data.batch import Batch
+from gpt1_jax.data.batching import StepBatches
+from gpt1_jax.model.functions import parameter_shapes
+from gpt1_jax.model.losses import Objective
+from gpt1_jax.storage.checkpoints import Arrays
+from gpt1_jax.training.first_weights import first_weights
+from gpt1_jax.training.optimizer import Length, make_optimizer, make_schedule
+from gpt1_jax.training.placement import Placement
+from gpt1_jax.training.run_setup import RunSetup
+from gpt1_jax.training.saver import restored
+from gpt1_jax.training.step import TrainState, init_state, train_step
+
+# The loss, the gradient's norm and, if the optimizer is ours, its rate. One array takes only one
+# transfer to the host.
+Readings = Float[Array, " N"]
+
+
+class StepRunner:
+    def __init__(
+        self, setup: RunSetup, placement: Placement, checkpoint: Arrays | None = None
+    ) -> None:
+        """Takes the arrays out of `checkpoint`, so that the state is never held twice."""
+        self.setup, self.placement = setup, placement
+        task, optim, freeze = setup.config.task, setup.config.optim, setup.config.train.freeze
+        self.batches = StepBatches(setup.train, setup.order(), placement.slicing)
+        self.objective = Objective(placement.network, setup.task, task.lm_weight, task.head_dropout)
+
+        shapes = parameter_shapes(placement.network, setup.task)
+        params = {name: jax.ShapeDtypeStruct(shape, np.float32) for name, shape in shapes.items()}
+        optimizer, seed = self._optimizer(setup.steps), setup.config.train.seed
+        init = partial(init_state, optimizer=optimizer, seed=seed, freeze=freeze)
+        outline = jax.eval_shape(init, nested(params))
+        # An optimizer may start from the parameters themselves. It gets copies of them, because
+        # the step updates every array of the state in place.
+        self._init_but_params = jax.jit(
+            lambda params: jax.tree.map(jnp.copy, init(params)._replace(params={})),
+            out_shardings=jax.tree.map(
+                placement.devices.state_sharding, outline._replace(params={})
+            ),
+        )
+        devices = placement.devices
+        self.state = restored(checkpoint, outline, devices) if checkpoint else self._first_state()
+
+        def step(
+            state: TrainState, slices: Batch, length: Length, **axis: str
+        ) -> tuple[TrainState, Readings]:
+            after, metrics = train_step(
+                state,
+                slices,
+                objective=self.objective,
+                optimizer=self._optimizer(length),
+                freeze=freeze,
+                **axis,
+            )
+            rate = optim.lr * make_schedule(optim, length)(state.step)
+            return after, jnp.array([*metrics] if setup.own.optimizer else [*metrics, rate])
+
+        self._step = devices.compile(step, self.state)
+
+    def take(self, step: int) -> tuple[Readings, int]:
+        """Starts that step, counted from 0. Returns its readings, and how many targets it has."""
+        batch = self.batches(step, jax.process_index(), jax.process_count())
+        steps = self.setup.steps
+        length = Length(np.int32(self.setup.config.optim.warmup_steps(steps)), np.int32(steps))
+        self.state, readings = self._step(self.state, batch, length)
+        return readings, int(np.count_nonzero(batch.weight)) * jax.process_count()
+
+    def start_again(self, steps: int, eval_every: int) -> None:
+        """Goes back to the first state, for a run of another length. Nothing is compiled anew."""
+        config = self.setup.config.changed({"train.steps": steps, "train.eval_every": eval_every})
+        self.setup = replace(self.setup, config=config, is_timed=False)
+        del self.state
+        self.state = self._first_state()
+
+    def rate(self, step: int) -> float:
+        optim = self.setup.config.optim
+        return optim.lr * float(make_schedule(optim, self.setup.steps)(step))
+
+    def _optimizer(self, length: int | Length) -> optax.GradientTransformation:
+        dtype = self.placement.network.ops.dtype
+        return self.setup.own.optimizer or make_optimizer(self.setup.config.optim, length, dtype)
+
+    def _first_state(self) -> TrainState:
+        weights, place = first_weights(self.setup), self.placement.devices.place_state
+        params = nested({name: place(weights.pop(name)) for name in list(weights)})
+        return self._init_but_params(params)._replace(params=params)
