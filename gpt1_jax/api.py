@@ -33,7 +33,13 @@ from gpt1_jax.inference.prompts import Framing
 from gpt1_jax.inference.scoring import evaluate_corpus, score_texts
 from gpt1_jax.model.fast.backend import choose_backend
 from gpt1_jax.model.fast.matmul import quantize
-from gpt1_jax.model.functions import apply, check_shapes, initial_weights, parameter_shapes
+from gpt1_jax.model.functions import (
+    apply,
+    check_shapes,
+    initial_weights,
+    parameter_shapes,
+    report_unused,
+)
 from gpt1_jax.model.gpt import GPT, Operations
 from gpt1_jax.storage import huggingface
 from gpt1_jax.storage.models import read_model, read_tokenizer
@@ -194,13 +200,15 @@ def load(
     runtime.cache_compilations()
     network, stored = _own_code(network).network, read_model(name, splitting)
     stored.require_network(network, name)
+    require(not (network and precision == "int8"), "int8 is for GPT alone. Try bfloat16.")
     dtype = "float32" if precision == "int8" else precision
     backend = choose_backend(stored.config, jax.local_devices()[0], dtype)
     module = (network or GPT)(stored.config, backend)
     weights, stored = dict(stored.weights), replace(stored, weights={})
     shapes = parameter_shapes(module, stored.task)
     check_shapes(weights, shapes, name)
-    # Only GPT's own matrices are rounded, as other layers may not know what to do with that.
+    report_unused(weights, shapes, name)
+    # Only GPT's own matrices are rounded, as other layers may need their precision.
     rounded = parameter_shapes(GPT(stored.config)) if precision != "float32" else {}
     params = {}
     for key in shapes:  # one at a time, so that two copies of the model are never held

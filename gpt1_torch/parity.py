@@ -130,9 +130,19 @@ def compare(network: Any, params: dict, reference: GPT, batch: Any) -> list[Comp
         for name, output in expected.items()
         if name in outputs
     ]
-    for name, parameter in named(reference).items():
-        theirs = torch.zeros_like(parameter) if parameter.grad is None else parameter.grad
-        rows.append(Compared("gradient", name, relative_error(grads[name], theirs), tolerance))
+    # A gradient may be zero in theory, as that of the keys' bias is. It is then all rounding, and
+    # is measured against a small share of the largest gradient.
+    floor = 1e-4 * max(float(abs(gradient).max()) for gradient in grads.values())
+    parameters, place = named(reference), {name: index for index, name in enumerate(expected)}
+    # Gradients are made from the last layer back, so in that order the first to differ is the slip.
+    for name in sorted(
+        parameters, key=lambda name: -place.get(name.rpartition(".")[0], len(place))
+    ):
+        theirs = parameters[name].grad
+        theirs = torch.zeros_like(parameters[name]) if theirs is None else theirs
+        rows.append(
+            Compared("gradient", name, relative_error(grads[name], theirs, floor), tolerance)
+        )
     reference.zero_grad()
     return rows
 
@@ -151,12 +161,12 @@ def telling_weights(network: Any, task: Task | None = None) -> Weights:
     }
 
 
-def relative_error(ours: Any, theirs: Any) -> float:
+def relative_error(ours: Any, theirs: Any, floor: float = 0) -> float:
     theirs = theirs.detach().cpu().numpy() if isinstance(theirs, torch.Tensor) else theirs
     ours, theirs = np.squeeze(np.asarray(ours)), np.squeeze(np.asarray(theirs))
     if ours.shape != theirs.shape:
         return sys.float_info.max
-    error = float(np.abs(ours - theirs).max()) / (float(np.abs(theirs).max()) or 1)
+    error = float(np.abs(ours - theirs).max()) / (max(float(np.abs(theirs).max()), floor) or 1)
     return error if np.isfinite(error) else sys.float_info.max
 
 
@@ -173,8 +183,10 @@ def _compare_steps(
     del state
     for _ in range(STEPS):
         train_step(reference, theirs, *_tensors(batch, reference))
-    error = max(relative_error(ours[name], weight) for name, weight in named(reference).items())
-    return Compared("weights", f"all layers, after {STEPS} steps", error, STEPS_TOLERANCE)
+    error, name = max(
+        (relative_error(ours[n], w, config.lr), n) for n, w in named(reference).items()
+    )
+    return Compared("weights", f"{name}, the worst after {STEPS} steps", error, STEPS_TOLERANCE)
 
 
 def _tensors(batch: Any, reference: GPT) -> tuple[torch.Tensor, torch.Tensor]:

@@ -30,8 +30,9 @@ class Transposed(gpt1_torch.GPT):
         out.forward = lambda x: x @ out.weight + out.bias
 
 class Detached(gpt1_torch.GPT):
-    def logits(self, hidden):
-        return hidden @ self.token_embedding.weight.detach().T
+    def __init__(self, config):
+        super().__init__(config)
+        self.blocks[1].mlp.gelu.register_forward_hook(lambda *call: call[-1].detach())
 """
 
 
@@ -56,13 +57,36 @@ def test_a_run_agrees_on_its_users_text(run, corpus_file, tmp_path, capsys):
         ("Erf", "output of blocks_1.mlp.gelu"),
         ("Epsilon", "output of blocks_1.mlp_norm"),
         ("Transposed", "output of blocks_1.attention.out"),
-        ("Detached", "gradient of token_embedding.weight"),
+        ("Detached", "gradient of blocks_1.mlp.up.weight"),
     ],
 )
 def test_a_planted_slip_is_found_at_its_layer(run, tmp_path, capsys, slip, place):
     (tmp_path / "slips.py").write_text(SLIPS)
     assert main(["parity", run, f"--reference={tmp_path}/slips.py:{slip}"]) == 1
     assert f"first differ in the {place}.\n" in capsys.readouterr().err
+
+
+def test_a_gradient_of_zero_is_no_difference(tmp_path):
+    """A number that is added to every logit changes nothing, so its gradient is only rounding."""
+    (tmp_path / "pair.py").write_text("""
+import gpt1_jax, gpt1_torch, jax, torch
+
+class Jax(gpt1_jax.GPT):
+    def setup(self):
+        super().setup()
+        self.shift = self.param("shift", jax.nn.initializers.zeros, (1,))
+    def logits(self, hidden):
+        return super().logits(hidden) + self.shift
+
+class Torch(gpt1_torch.GPT):
+    def __init__(self, config):
+        super().__init__(config)
+        self.shift = torch.nn.Parameter(torch.zeros(1))
+    def logits(self, hidden):
+        return super().logits(hidden) + self.shift
+""")
+    classes = f"--network={tmp_path}/pair.py:Jax", f"--reference={tmp_path}/pair.py:Torch"
+    assert main(["parity", "--config=demo", *classes]) == 0
 
 
 def test_a_users_pair(corpus_file, capsys):

@@ -1,6 +1,8 @@
 """A network as pure functions of its parameters, and what it says those parameters are."""
 
+import logging
 import math
+from collections.abc import Container
 from functools import lru_cache, partial
 from typing import Any
 
@@ -10,9 +12,12 @@ from jaxtyping import Array, ArrayLike, Float, Int
 
 from gpt1_jax.config import Task, dotted
 from gpt1_jax.config.parameters import Weights
+from gpt1_jax.config.wording import listed
 from gpt1_jax.errors import require
 from gpt1_jax.model.gpt import GPT, Cache, Hidden, Operations
 from gpt1_jax.model.heads import task_head
+
+log = logging.getLogger(__name__)
 
 Shapes = dict[str, tuple[int, ...]]  # by dotted name
 
@@ -77,6 +82,11 @@ def check_shapes(weights: Weights, expected: Shapes, origin: object) -> None:
             weights[name].shape == shape,
             f"In {origin}, {name} has the shape {weights[name].shape}, and should have {shape}.",
         )
+
+
+def report_unused(weights: Weights, used: Container[str], origin: object) -> None:
+    if unused := [name for name in weights if name not in used]:
+        log.warning("This network has no use for %s of %s.", listed(unused), origin)
 
 
 @lru_cache

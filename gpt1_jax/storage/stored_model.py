@@ -32,7 +32,8 @@ class StoredModel:
 
     def require_network(self, network: type | None, origin: object) -> None:
         """A file never gets code imported, so the user has to supply the class that it names."""
-        names = [each.__name__ for each in network.__mro__] if network else []
+        classes = network.__mro__ if network else ()
+        names = [each.__name__ for each in classes if not each.__module__.startswith("gpt1_jax.")]
         require(
             self.network is None or self.network in names,
             f"{origin} was trained as the network {self.network}. Open it with that class: "

@@ -1,18 +1,14 @@
 """The weights that a run starts from, in either framework."""
 
-import logging
 
 import numpy as np
 from numpy.typing import NDArray
 
 from gpt1_jax.config import ModelConfig
 from gpt1_jax.config.parameters import Weights
-from gpt1_jax.config.wording import listed
-from gpt1_jax.model.functions import check_shapes, initial_weights, parameter_shapes
+from gpt1_jax.model.functions import check_shapes, initial_weights, parameter_shapes, report_unused
 from gpt1_jax.model.gpt import GPT
 from gpt1_jax.training.run_setup import RunSetup
-
-log = logging.getLogger(__name__)
 
 FREQUENCY_BIAS = 0.5  # anything from 0.3 to 1 works as well
 
@@ -29,8 +25,7 @@ def first_weights(setup: RunSetup) -> Weights:
     start = {name: weight for name, weight in base.items() if not name.startswith("task_head")}
     network = (setup.own.network or GPT)(config.model)
     weights = initial_weights(network, config.train.seed, setup.task, start)
-    if unused := [name for name in start if name not in weights]:
-        log.warning("This network has no use for the base model's %s.", listed(unused))
+    report_unused(start, weights, config.init)
     if setup.counts and config.train.frequency_init and not base:
         _start_at_frequencies(weights, config.model, setup.counts.shares)
     return weights

@@ -153,5 +153,6 @@ class Saver:
 def diverged(what: str, step: int) -> RunError:
     return RunError(
         f"{what} is not finite at step {step:,}, and no checkpoint holds that state. Try a lower "
-        "optim.lr, a longer optim.warmup, optim.clip 1 or train.precision float32."
+        "optim.lr, a longer optim.warmup, optim.clip 1 or train.precision float32, or the like "
+        "in your own optimizer."
     )

@@ -33,6 +33,8 @@ def verdict(setup: RunSetup, records: list[StepLog], best: StepLog) -> str:
     if len(records) >= FEWEST_JUDGED_STEPS and loss > (1 - LEAST_GAIN) * counting:
         if train_loss < 0.9 * counting:
             mend = "It learned its training text by heart. Add text, or raise model.dropout."
+        elif setup.own:
+            mend = "If the text is not random, check your own code, or try a lower rate."
         else:
             mend = (
                 "If the text is not random, try a lower optim.lr, a longer optim.warmup, "
