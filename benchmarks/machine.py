@@ -10,12 +10,17 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
+from gpt1_jax import runtime
+
+EXTENSIONS = ("avx2", "avx512f", "avx512_vnni", "avx512_bf16", "amx_bf16", "asimd", "sve", "bf16")
+
 
 def processor() -> str:
     cpuinfo = Path("/proc/cpuinfo")
     text = cpuinfo.read_text() if cpuinfo.exists() else ""
     name = re.search(r"model name\s*: (.*)", text)
-    return f"{name[1] if name else platform.processor()}, {os.cpu_count()} cores"
+    extensions = ", ".join(each for each in EXTENSIONS if each in runtime.processor_features())
+    return f"{name[1] if name else platform.processor()} ({extensions}), {os.cpu_count()} cores"
 
 
 def describe_machine() -> dict[str, Any]:

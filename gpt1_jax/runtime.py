@@ -4,7 +4,9 @@ import ctypes
 import logging
 import os
 import platform
+import re
 import sys
+from functools import cache
 from pathlib import Path
 
 from gpt1_jax.config import Config
@@ -32,6 +34,19 @@ def host_memory() -> int:
     allowed = limit.read_text().strip() if limit.exists() else "max"
     total = psutil.virtual_memory().total
     return min(total, int(allowed)) if allowed.isdigit() else total
+
+
+@cache
+def processor_features() -> frozenset[str]:
+    """The processor's extensions, as Linux names them. Other systems report none."""
+    info = Path("/proc/cpuinfo")
+    text = info.read_text("utf-8") if info.exists() else ""
+    listed = re.search(r"(?m)^(?:flags|Features)\s*:(.*)", text)
+    return frozenset(listed[1].split() if listed else ())
+
+
+def has_bfloat16_units() -> bool:
+    return not processor_features().isdisjoint({"amx_bf16", "avx512_bf16", "bf16"})
 
 
 def require_weights_fit(parameters: int) -> None:

@@ -215,7 +215,7 @@ class TrainConfig:
     shard: bool = False
     """Split parameters and optimizer state over the devices (jit only)."""
     precision: Literal["auto", "float32", "bfloat16"] = "auto"
-    """Precision of activations; auto is bfloat16 on GPUs that have it. Weights stay float32."""
+    """Precision of the arithmetic; auto is bfloat16 where that is faster. Weights stay float32."""
     remat: bool = False
     """Recompute each block in the backward pass: less memory, about a third more time."""
     deterministic: bool = False

@@ -37,7 +37,7 @@ FREE_KEYS = (
     *("train.precision", "train.remat", "train.deterministic", "cluster."),
     *("data.path", "data.val_path", "data.encoding", "data.column", "data.tokenizer"),
     *("data.vocab_size", "task.train", "task.val", "init", "out", "run.format"),
-    *("run.request", "run.positions"),
+    *("run.request", "run.positions", "run.precisions"),
 )
 # The name of the user's own network class, and whether the optimizer is the user's too.
 NO_OWN_CODE = {"network": None, "own_optimizer": False}
@@ -117,6 +117,12 @@ class RunFolder:
         if run.get("task") or not settings["init"]:  # else its first weights may have seen more
             run.setdefault("positions", settings["data"]["window"])
         return settings
+
+    def precisions(self) -> dict[str, str]:
+        """What `train.precision auto` has meant for this run, on each kind of device."""
+        if not self.exists():
+            return {}
+        return self.settings()["run"].get("precisions", {"cpu": "float32"})  # as in format 1
 
     def require_usable(self, settings: dict[str, Any]) -> None:
         """Refuse a folder that holds anything but this very run, or a start that failed."""

@@ -1,6 +1,5 @@
 """The weights that a run starts from, in either framework."""
 
-
 import numpy as np
 from numpy.typing import NDArray
 

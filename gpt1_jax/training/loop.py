@@ -39,9 +39,10 @@ def run_training(setup: RunSetup, on_step: OnStep, started: float = 0) -> tuple[
 
     `train.minutes` counts from `started`, a reading of `time.monotonic`.
     """
-    placement = place_run(setup.config, setup.train.length, setup.own.network, setup.task)
     folder = setup.folder("jax")
     folder.require_usable(setup.settings("jax"))
+    earlier = folder.precisions() if folder.has_weights() else {}
+    placement = place_run(setup.config, setup.train.length, setup.own.network, setup.task, earlier)
     _require_no_model_lost(folder, bool(folder.checkpoints.steps()))
     reached = max(folder.checkpoints.steps(), default=0)
     runner = timed_runner(setup, placement, started) if setup.is_timed else None
@@ -51,7 +52,9 @@ def run_training(setup: RunSetup, on_step: OnStep, started: float = 0) -> tuple[
         f"{folder.path} is already at step {reached:,}. For a shorter run, choose another --out.",
     )
     wait_for_all_hosts()  # all have looked at the folder before the first changes it
-    with folder.claim(setup.settings("jax"), setup.tokenizer) if is_first_host() else nullcontext():
+    settings = setup.settings("jax")
+    settings["run"]["precisions"] = earlier | placement.precisions()
+    with folder.claim(settings, setup.tokenizer) if is_first_host() else nullcontext():
         log.info("%s", placement)
         steps = counted(setup.steps, "step")
         log.info("%s of %d, in %s", steps, setup.config.train.batch_size, folder.path)

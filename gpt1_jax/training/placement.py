@@ -15,7 +15,7 @@ from gpt1_jax.config.parameters import check_frozen, is_frozen
 from gpt1_jax.config.wording import gigabytes
 from gpt1_jax.data.batching import Slicing
 from gpt1_jax.errors import require
-from gpt1_jax.model.fast.backend import choose_backend
+from gpt1_jax.model.fast.backend import Backend, choose_backend
 from gpt1_jax.model.functions import parameter_shapes
 from gpt1_jax.model.gpt import GPT
 from gpt1_jax.training import auto, cost
@@ -50,6 +50,10 @@ class Placement:
             f"by {how}: {self.network.ops}"
         )
 
+    def precisions(self) -> dict[str, str]:
+        assert isinstance(self.network.ops, Backend)
+        return {self.devices.all[0].device_kind: self.network.ops.precision}
+
     def estimates(self, steps: int | None, tokens_per_example: float) -> dict[str, str]:
         tokens = round(self.config.train.batch_size * tokens_per_example)
         flops = tokens * cost.training_flops(self.config.model, self.length)
@@ -70,8 +74,13 @@ class Placement:
 
 
 def place_run(
-    config: Config, length: int, network: type[GPT] | None = None, task: Task | None = None
+    config: Config,
+    length: int,
+    network: type[GPT] | None = None,
+    task: Task | None = None,
+    earlier: dict[str, str] | None = None,
 ) -> Placement:
+    """`earlier` is what `Placement.precisions` gave for the run that this one resumes."""
     model, train, network = config.model, config.train, network or GPT
     sizes = {name: math.prod(x) for name, x in parameter_shapes(network(model), task).items()}
     check_frozen(list(sizes), train.freeze)
@@ -83,7 +92,8 @@ def place_run(
     )
     devices = Devices(pmap=train.parallel == "pmap", shard=train.shard)
     device, count = jax.local_devices()[0], len(devices.all)
-    backend = choose_backend(model, device, train.precision, train.remat)
+    kept = (earlier or {}).get(device.device_kind) if train.precision == "auto" else None
+    backend = choose_backend(model, device, kept or train.precision, train.remat)
     is_cpu = device.platform == "cpu"
     shared_memory = runtime.host_memory() // (jax.local_device_count() if is_cpu else 1)
     available = (device.memory_stats() or {}).get("bytes_limit", shared_memory)

@@ -9,6 +9,7 @@ import jax.numpy as jnp
 from jax.sharding import Mesh
 from jaxtyping import Array
 
+from gpt1_jax import runtime
 from gpt1_jax.config import ModelConfig
 from gpt1_jax.errors import require
 from gpt1_jax.model.dropout import Seed
@@ -22,6 +23,7 @@ QUICK_COMPILATION = {"xla_gpu_enable_triton_gemm": False, "xla_gpu_autotune_leve
 LOOPS_IN_GRAPH = {
     "xla_gpu_enable_command_buffer": "FUSION,CUBLAS,CUBLASLT,CUSTOM_CALL,WHILE,CONDITIONAL"
 }
+NARROWEST_ROUNDED = 128  # below this width, rounding costs a CPU what its matmuls gain
 
 
 @dataclass(frozen=True)
@@ -34,9 +36,16 @@ class Backend(Operations):
     vocab_multiple: int = 1  # that the loss pads the head to
     remat: bool = False
     mesh: Mesh | None = None  # that rows are split over, as jit cannot split our kernel by itself
+    # A CPU multiplies bfloat16 quickly, but does all else faster in float32. So it rounds only
+    # the operands of the projections, and keeps the activations in float32.
+    rounds_operands: bool = False
+
+    @property
+    def precision(self) -> str:
+        return "bfloat16" if self.rounds_operands else self.dtype
 
     def project(self, x: Array, weight: Array, bias: Array | None = None) -> Array:
-        y = matmul.project(x.reshape(-1, x.shape[-1]), weight)
+        y = matmul.project(x.reshape(-1, x.shape[-1]), weight, self.rounds_operands)
         if bias is not None:
             # Written like this, cuBLAS adds the bias, and its gradient is still summed in float32.
             y = y.astype(x.dtype) + jnp.broadcast_to(bias, y.shape).astype(x.dtype)
@@ -69,7 +78,7 @@ class Backend(Operations):
             None: unfused,
         }
         parts = [
-            self.dtype,
+            "bfloat16 matmuls" if self.rounds_operands else self.dtype,
             attention[self.kernel],
             "chunked loss" if self.logits_at_once else "",
             "remat" if self.remat else "",
@@ -84,11 +93,12 @@ def choose_backend(
     model: ModelConfig, device: Any, precision: str = "auto", remat: bool = False
 ) -> Backend:
     if device.platform == "cpu":
-        dtype = "float32" if precision == "auto" else precision
+        gains = model.width >= NARROWEST_ROUNDED and runtime.has_bfloat16_units()
+        rounds = gains if precision == "auto" else precision == "bfloat16"
         # Small chunks of logits stay in the processor's cache. But each chunk also adds to the
         # gradient of the whole head, so a large head does better with fewer, larger chunks.
         logits_at_once = 2**21 if model.vocab_size * model.width <= 2**20 else 2**25
-        return Backend(dtype, query_block=128, logits_at_once=logits_at_once, remat=remat)
+        return Backend("float32", None, 128, logits_at_once, remat=remat, rounds_operands=rounds)
 
     capability = str(getattr(device, "compute_capability", ""))
     is_nvidia = capability.replace(".", "").isdigit()

@@ -15,6 +15,7 @@ from jaxtyping import Array, Float, Int
 
 from gpt1_jax.data.batch import Batch
 from gpt1_jax.model.fast.backend import Backend
+from gpt1_jax.model.fast.matmul import product
 from gpt1_jax.model.gpt import GPT, Hidden, at_least_float32
 
 NEVER = -1e30  # the logit of a padding token; finite, so that two can be subtracted
@@ -40,8 +41,8 @@ def can_fuse(network: GPT) -> bool:
 def fused_loss(network: GPT, params: dict, hidden: Hidden, batch: Batch) -> Float[Array, ""]:
     assert isinstance(network.ops, Backend)
     head: Any = network.apply({"params": params}, method="head_weight")
-    chunks, multiple = _count_chunks(network, batch.target), network.ops.vocab_multiple
-    return cross_entropy(hidden, head, batch.target, batch.weight, chunks, multiple)
+    chunks = _count_chunks(network, batch.target)
+    return cross_entropy(hidden, head, batch.target, batch.weight, chunks, network.ops)
 
 
 def _count_chunks(network: GPT, target: Array) -> int:
@@ -57,22 +58,23 @@ def cross_entropy(
     target: Int[Array, "B T"],
     weight: Float[Array, "B T"],
     chunks: int,
-    vocab_multiple: int,
+    backend: Backend,
 ) -> Float[Array, ""]:
     """The weighted sum of the targets' negative log-probabilities."""
-    return _loss_and_gradients(hidden, head, target, weight, chunks, vocab_multiple)[0]
+    return _loss_and_gradients(hidden, head, target, weight, chunks, backend)[0]
 
 
 def _loss_and_gradients(
-    hidden: Array, head: Array, target: Array, weight: Array, chunks: int, vocab_multiple: int
+    hidden: Array, head: Array, target: Array, weight: Array, chunks: int, backend: Backend
 ) -> tuple[Array, tuple[Array, Array]]:
     # A GPU multiplies faster when the number of rows is a round one.
-    narrow_head = jnp.pad(head.astype(hidden.dtype), [(0, -len(head) % vocab_multiple), (0, 0)])
+    padding, rounded = [(0, -len(head) % backend.vocab_multiple), (0, 0)], backend.rounds_operands
+    narrow_head = jnp.pad(head.astype(jnp.bfloat16 if rounded else hidden.dtype), padding)
     ids = jnp.arange(len(narrow_head))
 
     def add_chunk(head_gradient: Array, chunk: list[Array]) -> tuple[Array, Any]:
         x, target, weight = (part.reshape(-1, *part.shape[2:]) for part in chunk)
-        scores = x @ narrow_head.T
+        scores = product("TD,VD->TV", x, narrow_head, rounded)
         logits = jnp.where(ids < len(head), at_least_float32(scores), NEVER)
         normaliser = _logsumexp(logits)[:, None]
         chosen = jnp.take_along_axis(scores, target[:, None], -1)
@@ -80,8 +82,9 @@ def _loss_and_gradients(
         # The loss's gradient by each logit is that token's probability, less 1 for the target.
         is_target = target[:, None] == ids
         error = ((jnp.exp(logits - normaliser) - is_target) * weight[:, None]).astype(x.dtype)
-        head_gradient += jnp.einsum("TV,TD->VD", error, x, preferred_element_type=head.dtype)
-        return head_gradient, (loss, (error @ narrow_head).reshape(chunk[0].shape))
+        head_gradient += product("TV,TD->VD", error, x, rounded, head.dtype)
+        hidden_gradient = product("TV,VD->TD", error, narrow_head, rounded)
+        return head_gradient, (loss, hidden_gradient.reshape(chunk[0].shape))
 
     parts = [_split(x, chunks) for x in (hidden, target, weight)]
     zeros = jnp.zeros_like(narrow_head, head.dtype)
@@ -89,9 +92,7 @@ def _loss_and_gradients(
     return losses.sum(), (_join(hidden_gradient, hidden.shape[1]), head_gradient[: len(head)])
 
 
-def _backward(
-    chunks: int, vocab_multiple: int, gradients: tuple[Array, Array], scale: Array
-) -> tuple:
+def _backward(chunks: int, backend: Backend, gradients: tuple[Array, Array], scale: Array) -> tuple:
     return *((scale * gradient).astype(gradient.dtype) for gradient in gradients), None, None
 
 

@@ -10,6 +10,7 @@ from jaxtyping import Array, ArrayLike, Float, Int8
 # Up to this many rows, XLA's CPU kernels are faster with the weight as their left operand,
 # which they read in place instead of repacking it.
 FEW_ROWS = 32
+HAS_FAST_TRANSPOSED_DOT = jax.__version_info__ >= (0, 12)
 
 
 @flax.struct.dataclass
@@ -23,16 +24,56 @@ class Int8Matrix:
         return self.values[rows] * self.scale[rows][..., None]
 
 
-def project(x: Float[Array, "N in"], weight: Array | Int8Matrix) -> Float[Array, "N out"]:
+def project(
+    x: Float[Array, "N in"], weight: Array | Int8Matrix, rounded: bool = False
+) -> Float[Array, "N out"]:
+    """With `rounded`, the operands are bfloat16, while the sums and the result stay float32."""
     if isinstance(weight, Int8Matrix):
         return _int8_dot(x, weight.values) * weight.scale
-    return _dot(x, weight.astype(x.dtype), x.dtype)
+    if not rounded:
+        return _dot(x, weight.astype(x.dtype), x.dtype)
+    if len(x) == 1 and weight.dtype == jnp.bfloat16:
+        # XLA has no fast kernel for a single row of bfloat16. A second row costs nothing, so it
+        # carries what rounding the first one lost.
+        coarse = x.astype(jnp.bfloat16)
+        both = jnp.concatenate([coarse, x - coarse])
+        return _rounded_project(both, weight).sum(0, keepdims=True)
+    return _rounded_project(x, weight)
+
+
+def product(spec: str, a: Array, b: Array, rounded: bool, dtype: jnp.dtype | None = None) -> Array:
+    """An einsum of two matrices, as `dtype` if one is given. `rounded` is as for `project`."""
+    if rounded:
+        a, b, dtype = a.astype(jnp.bfloat16), b.astype(jnp.bfloat16), jnp.dtype("float32")
+        if spec[0] == spec[3] and not HAS_FAST_TRANSPOSED_DOT:
+            # The barrier makes XLA copy the transpose, where it would else fall back to float32.
+            a = jax.lax.optimization_barrier(a.T.ravel()).reshape(a.shape[::-1])
+            spec = spec[1::-1] + spec[2:]
+    return jnp.einsum(spec, a, b, preferred_element_type=dtype)
 
 
 def quantize(x: Float[Array, "rows in"]) -> Int8Matrix:
     """Each row gets its own scale, so that its largest entry becomes 127."""
     scale = jnp.maximum(jnp.abs(x).max(-1), 1e-30) / 127
     return Int8Matrix(jnp.round(x / scale[:, None]).astype(jnp.int8), scale)
+
+
+@jax.custom_vjp
+def _rounded_project(x: Array, weight: Array) -> Array:
+    """JAX's own gradient would multiply in float32, as that is the type of the result."""
+    return product("NI,OI->NO", x, weight, True)
+
+
+def _forward(x: Array, weight: Array) -> tuple[Array, tuple[Array, Array]]:
+    return _rounded_project(x, weight), (x.astype(jnp.bfloat16), weight.astype(jnp.bfloat16))
+
+
+def _backward(saved: tuple[Array, Array], d_out: Array) -> tuple[Array, Array]:
+    x, weight = saved
+    return product("NO,OI->NI", d_out, weight, True), product("NO,NI->OI", d_out, x, True)
+
+
+_rounded_project.defvjp(_forward, _backward)
 
 
 def _dot(x: Array, weight: Array, dtype: jnp.dtype) -> Array:
