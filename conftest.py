@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from gpt1_jax import runtime
+from gpt1_jax.storage.cache import cache_compilations
 
 # Read at JAX's first operation: four CPU devices let the tests exercise pmap and sharding.
 os.environ.setdefault("JAX_NUM_CPU_DEVICES", "4")
@@ -17,7 +17,7 @@ os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
 @pytest.fixture(scope="session", autouse=True)
 def private_cache(tmp_path_factory):
     os.environ["GPT1_CACHE"] = str(tmp_path_factory.mktemp("cache"))
-    runtime.cache_compilations()  # many tests compile the same programs
+    cache_compilations()  # many tests compile the same programs
 
 
 @pytest.fixture(scope="session")

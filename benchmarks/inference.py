@@ -18,7 +18,7 @@ from benchmarks.harness import Case, Contender, Ready, in_own_process
 from benchmarks.weights import new_weights, parameter_count
 from gpt1_jax.config import ModelConfig
 from gpt1_jax.data.tokenizer import Tokenizer
-from gpt1_jax.storage.huggingface import write_folder
+from gpt1_jax.storage.export import write_folder
 from gpt1_jax.storage.stored_model import StoredModel
 
 FIRST_CHARACTER = 0x20000  # a long run of ideographs: a token each

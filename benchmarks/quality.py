@@ -10,7 +10,7 @@ import os
 import re
 import shutil
 import sys
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
 from itertools import product
@@ -24,6 +24,7 @@ from benchmarks.commands import NANOGPT_RECIPES, SCRIPTS, UNTUNED_SEEDS, run_col
 from benchmarks.corpora import COMPARED_ON, TUNED_ON, BenchmarkCorpus, write_corpora
 from benchmarks.harness import Result
 from benchmarks.machine import processor
+from benchmarks.report import Rows, print_table
 from gpt1_jax.cli.display import run_command, say
 from gpt1_jax.data.corpus.files import find_files
 from gpt1_jax.storage.run_folder import RunFolder
@@ -44,8 +45,6 @@ PRESETS = {  # each on a corpus that it was not tuned on; those meant for a GPU 
     "mini_gpt": ("wikitext", f"{NARROW} --data.vocab_size=4096"),
     "gpt1": ("wikitext", f"{NARROW} --data.tokenizer=bpe --data.vocab_size=4096"),
 }
-
-Rows = Iterator[Sequence[object]]  # a table; its first row is the header
 
 
 @dataclass(frozen=True)
@@ -200,11 +199,7 @@ def _run(flags: Any) -> None:
     bench = Bench(write_corpora(flags.data, folder / "corpora"), folder)
     print(processor())
     for name in flags.only:
-        print()
-        for number, row in enumerate(TABLES[name](bench)):
-            print(f"| {' | '.join(map(str, row))} |", flush=True)
-            if number == 0:
-                print("|---" * len(row) + "|")
+        print_table(TABLES[name](bench))
 
 
 if __name__ == "__main__":

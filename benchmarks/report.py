@@ -1,6 +1,7 @@
 """Results as a Markdown table, JSON and a chart."""
 
 import json
+from collections.abc import Iterator, Sequence
 from dataclasses import asdict
 from itertools import groupby
 from pathlib import Path
@@ -12,6 +13,18 @@ HEADER = (
     "| Case | Contender | Median | Range | First row's lead | Warm-up | Peak memory | Notes |\n"
     "|---|---|--:|--:|--:|--:|--:|---|"
 )
+
+
+Rows = Iterator[Sequence[object]]  # a table; its first row is the header
+
+
+def print_table(rows: Rows) -> None:
+    """Each row as soon as it is made."""
+    print()
+    for number, row in enumerate(rows):
+        print(f"| {' | '.join(map(str, row))} |", flush=True)
+        if number == 0:
+            print("|---" * len(row) + "|")
 
 
 def machine_line(machine: dict[str, Any]) -> str:

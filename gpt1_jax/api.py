@@ -12,6 +12,7 @@ from typing import Any, Literal
 
 import flax.linen as nn
 import jax
+import jax.numpy as jnp
 import numpy as np
 import optax
 from jaxtyping import Array, Float
@@ -21,16 +22,25 @@ from gpt1_jax import runtime
 from gpt1_jax.config import Config, DataConfig, ModelConfig, Task, as_tuple, dotted, nested
 from gpt1_jax.config.inference import Sampling, TableOptions
 from gpt1_jax.config.loading import load_config, load_config_for
+from gpt1_jax.config.wording import gigabytes
 from gpt1_jax.data.batching import padded_length
-from gpt1_jax.data.corpus.opening import open_corpus
+from gpt1_jax.data.corpus.passing import passing_corpus
+from gpt1_jax.data.tables.opening import IN_MEMORY, Data, is_path
 from gpt1_jax.data.tokenizer import Tokenizer
-from gpt1_jax.errors import require
+from gpt1_jax.errors import UserError, require
 from gpt1_jax.inference.evaluator import Evaluator
 from gpt1_jax.inference.generation import generate_pieces
 from gpt1_jax.inference.inspection import Inspection, embed_texts, inspect_text
-from gpt1_jax.inference.prediction import ScoredTable, score_table
+from gpt1_jax.inference.prediction import (
+    OnRows,
+    Prediction,
+    Predictions,
+    evaluate_table,
+    require_other_file,
+)
 from gpt1_jax.inference.prompts import Framing
 from gpt1_jax.inference.scoring import evaluate_corpus, score_texts
+from gpt1_jax.inference.table_scorer import TableScorer
 from gpt1_jax.model.fast.backend import choose_backend
 from gpt1_jax.model.fast.matmul import quantize
 from gpt1_jax.model.functions import (
@@ -42,16 +52,20 @@ from gpt1_jax.model.functions import (
 )
 from gpt1_jax.model.gpt import GPT, Operations
 from gpt1_jax.storage import huggingface
+from gpt1_jax.storage.cache import cache_compilations
+from gpt1_jax.storage.export import write_folder
 from gpt1_jax.storage.models import read_model, read_tokenizer
 from gpt1_jax.storage.stored_model import StoredModel
 from gpt1_jax.training.finetuning import set_up_finetuning
-from gpt1_jax.training.loop import OnStep, run_training
+from gpt1_jax.training.loop import OnStep, run_training, started_afresh
 from gpt1_jax.training.placement import place_run, this_hardware
 from gpt1_jax.training.pretraining import set_up_pretraining
 from gpt1_jax.training.progress import displayed
 from gpt1_jax.training.run_setup import OwnCode, RunSetup
 
 log = logging.getLogger(__name__)
+
+LOGIT_TOKENS_AT_ONCE = 4096
 
 PathLike = str | os.PathLike
 Precision = Literal["float32", "bfloat16", "int8"]
@@ -73,8 +87,17 @@ class Model:
         return self.network.config
 
     def logits(self, ids: ArrayLike) -> Float[Array, "B T V"]:
-        ids, config = np.asarray(ids), self.config
+        try:
+            ids, config = np.asarray(ids), self.config
+        except ValueError:
+            raise UserError("The rows of ids differ in length. Pad them on the right.") from None
         require(ids.ndim == 2 and ids.size and ids.dtype.kind in "iu", "ids must be (B, T) ints.")
+        size, most = 4 * ids.size * config.vocab_size, runtime.host_memory() // 3
+        require(
+            size <= most,
+            f"These logits would take {gigabytes(size)}, and the limit is a third of the memory, "
+            f"{gigabytes(most)}. Pass fewer rows at a time, or use model.score.",
+        )
         length = ids.shape[1]
         require(length <= config.context, f"{length} ids exceed the context of {config.context}.")
         require(
@@ -83,7 +106,10 @@ class Model:
         )
         padding = padded_length(length, config.context) - length
         padded = np.pad(ids.astype(np.int32), [(0, 0), (0, padding)])
-        return apply(self._fast_network, self.params, padded)[:, :length]
+        rows = max(1, LOGIT_TOKENS_AT_ONCE // padded.shape[1])
+        parts = np.split(padded, range(rows, len(padded), rows))
+        network = self._fast_network
+        return jnp.concatenate([apply(network, self.params, part)[:, :length] for part in parts])
 
     def generate(self, prompts: str | Sequence[str] = "", **options: Any) -> list[str]:
         """`num_samples` continuations of each prompt, in order. Options are `Sampling`'s."""
@@ -114,29 +140,44 @@ class Model:
         require(len(contexts) == len(texts), "Give one context, or one for each text.")
         return score_texts(self._evaluator, self._framing, texts, contexts)
 
-    def evaluate(self, data: PathLike, stride: int | None = None, **options: Any) -> dict[str, Any]:
+    def evaluate(
+        self, data: Data, stride: int | None = None, on_rows: OnRows | None = None, **options: Any
+    ) -> dict[str, Any]:
         """Loss on text, or a task's metrics on a table. Options are `TableOptions`'."""
         table = TableOptions(**options)
         if self.task or table.task:
             require(stride is None, "stride is for running text. A table's rows are scored whole.")
-            return self._score_table(data, table, labelled=True).metrics()
+            return evaluate_table(self._scorer(table), data, on_rows)
         require(
             not (table.label or table.choices or table.label_words or table.suffix),
             "This model is not fine-tuned. To score a table zero-shot, give --task.",
         )
         require(len(table.text) < 2, "Text is read from one column. To score a table, give --task.")
         text = DataConfig(
-            str(data),
             format="lines" if self.lines else "text",
             encoding=table.encoding,
             column=table.text[0] if table.text else DataConfig.column,
         )
-        corpus = open_corpus(text, self.tokenizer)
+        corpus = passing_corpus(data, text, self.tokenizer)
         return evaluate_corpus(self._evaluator, corpus, self._framing.config.context, stride)
 
-    def predict(self, data: PathLike, **options: Any) -> list[dict[str, Any]]:
-        """A prediction and its probabilities for each row of a table, in order."""
-        return self._score_table(data, TableOptions(**options), labelled=False).predictions()
+    def predict(self, data: Data, **options: Any) -> list[Prediction]:
+        """The line, the prediction and the probabilities of each row of a table, in order."""
+        return list(self.iter_predictions(data, **options))
+
+    def iter_predictions(
+        self, data: Data, on_rows: OnRows | None = None, **options: Any
+    ) -> Iterator[Prediction]:
+        """As `predict`, in memory that does not grow with the number of rows."""
+        return iter(Predictions(self._scorer(TableOptions(**options)), data, on_rows))
+
+    def write_predictions(
+        self, data: Data, out: PathLike, on_rows: OnRows | None = None, **options: Any
+    ) -> None:
+        """Writes the table's own rows to `out`, with the prediction and its probability added."""
+        path = Path(out).expanduser()
+        require_other_file(data, path)
+        Predictions(self._scorer(TableOptions(**options)), data, on_rows).write(path)
 
     def inspect(self, text: str) -> Inspection:
         """The text's tokens, with every hidden state, attention map and log-probability."""
@@ -150,7 +191,7 @@ class Model:
 
     def export(self, folder: PathLike) -> None:
         """Write a folder that transformers loads."""
-        huggingface.write_folder(self.stored(), Path(folder).expanduser())
+        write_folder(self.stored(), Path(folder).expanduser())
 
     def stored(self) -> StoredModel:
         self._require_unrounded()
@@ -174,9 +215,8 @@ class Model:
         backend = choose_backend(self.config, jax.local_devices()[0], self.network.ops.dtype)
         return self.network.clone(ops=backend)
 
-    def _score_table(self, data: PathLike, options: TableOptions, labelled: bool) -> ScoredTable:
-        require(isinstance(data, str | os.PathLike), "data must be the path of a table's file.")
-        return score_table(self._evaluator, self._framing, self.task, str(data), options, labelled)
+    def _scorer(self, options: TableOptions) -> TableScorer:
+        return TableScorer(self._evaluator, self._framing, self.task, options)
 
     @property
     def _framing(self) -> Framing:
@@ -197,7 +237,7 @@ def load(
     """Open a run folder, a Hugging Face format folder or a model on the hub."""
     require(precision in ("float32", "bfloat16", "int8"), f"Unknown precision {precision!r}.")
     require(splitting in ("openai", "huggingface"), f"Unknown splitting {splitting!r}.")
-    runtime.cache_compilations()
+    cache_compilations()
     network, stored = _own_code(network).network, read_model(name, splitting)
     stored.require_network(network, name)
     require(not (network and precision == "int8"), "int8 is for GPT alone. Try bfloat16.")
@@ -233,26 +273,33 @@ def train(
     *,
     network: type[GPT] | None = None,
     optimizer: optax.GradientTransformation | None = None,
+    fresh: bool = False,
 ) -> Model:
     """Pretrain, or resume, and return the best checkpoint. Its `name` is the run folder.
 
     Notices and progress are shown if `progress` is true, which it is unless `on_step` is given.
-    An `optimizer` is used as it is, with its own rate and clipping.
+    An `optimizer` is used as it is, with its own rate and clipping. With `fresh`, an earlier
+    run is moved aside and not resumed.
     """
     started, config = time.monotonic(), _as_config(config, "train", optimizer)
     with _reporting(on_step, progress) as report:
-        model, verdict = pretrain(config, report, started, network, optimizer)
+        model, verdict = pretrain(config, report, started, network, optimizer, fresh)
         log.info("%s", verdict)
     return model
 
 
 def pretrain(
-    config: Config, on_step: OnStep, started: float, network: Any = None, optimizer: Any = None
+    config: Config,
+    on_step: OnStep,
+    started: float,
+    network: Any = None,
+    optimizer: Any = None,
+    fresh: bool = False,
 ) -> tuple[Model, str]:
     """The best checkpoint, and the verdict on it."""
     _tune_process()
-    setup = set_up_pretraining(config, this_hardware(), own=_own_code(network, optimizer))
-    folder, verdict = run_training(setup, on_step, started)
+    set_up = partial(set_up_pretraining, config, this_hardware(), own=_own_code(network, optimizer))
+    folder, verdict = run_training(started_afresh(set_up) if fresh else set_up(), on_step, started)
     return load(folder, network=network), verdict
 
 
@@ -264,12 +311,18 @@ def finetune(
     *,
     network: type[GPT] | None = None,
     optimizer: optax.GradientTransformation | None = None,
+    fresh: bool = False,
 ) -> Model:
-    """Fine-tune on a labelled table. Dotted keys change the paper's recipe."""
+    """Fine-tune on a labelled table. Dotted keys change the paper's recipe.
+
+    In a dict, "task.train" and "task.val" may be tables in memory.
+    """
+    config, in_memory = _take_tables(config)
     config = _as_config(config, "finetune", optimizer)
     _tune_process()
     with _reporting(on_step, progress) as report:
-        setup = finetuning_setup(model, config, network, optimizer)
+        set_up = partial(finetuning_setup, model, config, network, optimizer, in_memory)
+        setup = started_afresh(set_up) if fresh else set_up()
         folder, verdict = run_training(setup, report)
         if verdict:
             log.info("%s", verdict)
@@ -277,13 +330,18 @@ def finetune(
 
 
 def finetuning_setup(
-    model: Model | PathLike, config: Config, network: Any = None, optimizer: Any = None
+    model: Model | PathLike,
+    config: Config,
+    network: Any = None,
+    optimizer: Any = None,
+    in_memory: dict[str, Data] | None = None,
 ) -> RunSetup:
     if isinstance(model, Model):
-        own = _own_code(network or type(model.network), optimizer)
-        return set_up_finetuning(model.stored, replace(config, init=model.name), own)
+        read_base, name, network = model.stored, model.name, network or type(model.network)
+    else:
+        read_base, name = partial(read_model, model), str(model)
     own = _own_code(network, optimizer)
-    return set_up_finetuning(partial(read_model, model), replace(config, init=str(model)), own)
+    return set_up_finetuning(read_base, replace(config, init=name), own, in_memory)
 
 
 def estimate(config: ConfigLike, network: type[GPT] | None = None) -> dict[str, str]:
@@ -332,6 +390,17 @@ def _as_texts(texts: str | Sequence[str]) -> tuple[str, ...]:
     return texts
 
 
+def _take_tables(config: ConfigLike) -> tuple[ConfigLike, dict[str, Data]]:
+    """Takes the tables that are in memory out of the settings, which are stored as YAML."""
+    if not isinstance(config, Mapping):
+        return config, {}
+    settings = {key: value for key, value in config.items() if key != "task"}
+    settings |= {f"task.{key}": value for key, value in config.get("task", {}).items()}
+    tables = {key: settings.get(key) for key in ("task.train", "task.val")}
+    tables = {key: data for key, data in tables.items() if not (data is None or is_path(data))}
+    return settings | dict.fromkeys(tables, IN_MEMORY), tables
+
+
 def _as_config(config: ConfigLike, command: str, optimizer: Any = None) -> Config:
     if isinstance(config, Mapping):
         unused = [key for key in dotted(dict(config)) if optimizer and key.startswith("optim.")]
@@ -354,5 +423,5 @@ def _reporting(on_step: OnStep | None, progress: bool | None) -> Iterator[OnStep
 
 def _tune_process() -> None:
     runtime.keep_freed_memory()
-    runtime.cache_compilations()
+    cache_compilations()
     runtime.report_unused_gpu()

@@ -6,6 +6,8 @@ import os
 import platform
 import re
 import sys
+from collections.abc import Iterator
+from contextlib import suppress
 from functools import cache
 from pathlib import Path
 
@@ -21,19 +23,23 @@ LARGEST_KEPT_BLOCK = 1 << 28
 HUGE_PAGES = {"GLIBC_TUNABLES": "glibc.malloc.hugetlb=1"}
 
 
-def cache_dir() -> Path:
-    """Holds compiled programs, downloads and tokenized corpora. Safe to delete between runs."""
-    home = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
-    return Path(os.environ.get("GPT1_CACHE") or home / "gpt1").resolve()
-
-
 def host_memory() -> int:
+    """The machine's memory, or the share that a container, Slurm or systemd allows."""
     import psutil
 
-    limit = Path("/sys/fs/cgroup/memory.max")  # a container's share
-    allowed = limit.read_text().strip() if limit.exists() else "max"
-    total = psutil.virtual_memory().total
-    return min(total, int(allowed)) if allowed.isdigit() else total
+    return min([psutil.virtual_memory().total, *cgroup_limits(Path("/"))])
+
+
+def cgroup_limits(root: Path) -> Iterator[int]:
+    """On Linux, the limit of this process's control group and of each group above it."""
+    membership = root / "proc/self/cgroup"
+    for line in membership.read_text("utf-8").splitlines() if membership.exists() else ():
+        _, controllers, group = line.split(":", 2)
+        if not controllers or "memory" in controllers.split(","):  # version 2, or version 1
+            name = "memory.limit_in_bytes" if controllers else "memory.max"
+            for folder in Path(group.lstrip("/"), name).parents:
+                with suppress(OSError, ValueError):  # it has no such file, or says "max"
+                    yield int((root / "sys/fs/cgroup" / controllers / folder / name).read_bytes())
 
 
 @cache
@@ -88,15 +94,6 @@ def restart_with_huge_pages() -> None:
     is_plain_launch = sys.orig_argv[1:] == sys.argv
     if is_plain_launch and "GLIBC_TUNABLES" not in os.environ and platform.libc_ver()[0] == "glibc":
         os.execve(sys.executable, [sys.executable, *sys.argv], os.environ | HUGE_PAGES)
-
-
-def cache_compilations() -> None:
-    import jax
-
-    if jax.config.jax_compilation_cache_dir is None:  # type: ignore[attr-defined]
-        # Programs are compiled for this processor, and a home folder may serve several.
-        jax.config.update("jax_compilation_cache_dir", str(cache_dir() / "xla" / platform.node()))
-        jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.1)
 
 
 def configure_training(config: Config) -> None:

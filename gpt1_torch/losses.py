@@ -50,7 +50,8 @@ def task_loss(
     if network.task and network.task.is_regression:
         loss = F.mse_loss(logits[:, 0], labels.to(logits.dtype))
     else:
-        loss = F.cross_entropy(logits, labels.long())
+        weights = logits.new_tensor([each.weight for each in examples])
+        loss = F.cross_entropy(logits, labels.long(), reduction="none") @ weights / weights.sum()
     targets = ids[:, 1:]
     lm_logits = network.logits(hidden[:, :-1]).flatten(0, 1)
     token_losses = F.cross_entropy(lm_logits, targets.flatten(), reduction="none").view_as(targets)

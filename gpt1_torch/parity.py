@@ -16,7 +16,7 @@ from numpy.typing import NDArray
 import gpt1_jax
 from gpt1_jax.config import DROPOUT_KEYS, DataConfig, OptimConfig, Task, dotted, nested
 from gpt1_jax.config.parameters import Weights
-from gpt1_jax.data.corpus.opening import open_corpus
+from gpt1_jax.data.corpus.passing import passing_corpus
 from gpt1_jax.data.datasets import Windows
 from gpt1_jax.errors import require
 from gpt1_jax.model.fast.backend import choose_backend
@@ -67,7 +67,7 @@ def compare_model(
         shape, context = stored.config, stored.usable_context
         if data:
             text = DataConfig(data, format="lines" if stored.lines else "text")
-            tokens = open_corpus(text, stored.tokenizer).train.tokens
+            tokens = passing_corpus(data, text, stored.tokenizer).train.tokens
     else:
         settings = gpt1_jax.load_config(config, {"data.path": data or "pydoc"})
         setup = set_up_pretraining(settings)

@@ -159,7 +159,9 @@ def _read(unread: list[Tensor], setup: RunSetup, last_step: int, since: float) -
 def main(argv: Sequence[str], loss_of: Callable = lm_loss) -> int:
     def command() -> None:
         config, flags = parse_config("train", argv)
-        require(not flags["dry_run"], "Only gpt1 train has --dry_run.")
+        require(
+            not (flags["dry_run"] or flags["fresh"]), "Only gpt1 train has --dry_run and --fresh."
+        )
         require(not flags["network"], "The reference trains only its own network.")
         runtime.keep_freed_memory()
         with displayed() as on_step:

@@ -35,7 +35,8 @@ def test_logits_loss_and_gradients(case):
     for count in rng.choice(branch_counts, 13):
         label = rng.normal() if task.is_regression else rng.integers(len(classes) or count)
         context = tokens(12 if shape == "multiple_choice" else 1)
-        examples.append(Example(context, tuple(tokens(12) for _ in range(count)), float(label)))
+        branches, weight = tuple(tokens(12) for _ in range(count)), 1 + label if classes else 1
+        examples.append(Example(context, branches, float(label), weight))
     dataset = Examples(examples, is_task=True)
     order = Order(dataset, 9, seed=0)
     batch = StepBatches(dataset, order, Slicing(slices=1))(0).map(lambda rows: rows[0])

@@ -27,3 +27,13 @@ def gpt1(capsys, tmp_path, monkeypatch):
         return status, *capsys.readouterr()
 
     return run
+
+
+@pytest.fixture(scope="session")
+def classifier(trained, corpus_file, tmp_path_factory):
+    """Tells sentences about cats from the others. It is fine-tuned on a table in memory."""
+    lines = corpus_file.read_text().splitlines()[:120]
+    rows = [{"text": line, "label": "猫" if "cat" in line else "other"} for line in lines]
+    rows += [{"text": '汤很好喝,房间很暗; ABCT 0123456789="()\r', "label": "other"}]
+    task = {"task.name": "classification", "task.train": rows, "train.steps": 60, "optim.lr": 0.005}
+    return gpt1_jax.finetune(trained, task | {"out": tmp_path_factory.mktemp("classifier") / "run"})

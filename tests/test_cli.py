@@ -4,11 +4,12 @@ import re
 import subprocess
 import sys
 
+import numpy as np
 import pytest
 
 import gpt1_jax
 from gpt1_jax import UserError, load_config, runtime
-from gpt1_jax.cli.arguments import COMMANDS
+from gpt1_jax.cli.arguments import COMMANDS, parse_config, parse_model_command
 from gpt1_jax.config.loading import UNUSED_BY
 
 
@@ -49,6 +50,16 @@ from gpt1_jax.config.loading import UNUSED_BY
         ("export RUN short.txt/folder", "Cannot use"),
         ("train --data.tokenizer ./chars", "takes char, bpe or a MODEL"),
         ("finetune RUN --show -1", "--show takes"),
+        ("eval RUN --data short.txt --data.encoding hex", "no encoding of text"),
+        ("predict RUN --data short.txt --out labelled.doc", ".xlsx"),
+        ("train --config twice.txt", "line 3: model is set already on line 1"),
+        # Limits.
+        ("generate RUN --num_samples 999999", "less than 100001"),
+        ("generate RUN --num_samples 9 --max_new_tokens 1000000000", "limit"),
+        ("generate RUN --num_beams 2 --max_new_tokens 1000000000", "limit of max_new_tokens"),
+        ("train --train.epochs 1e12", "train.epochs must be"),
+        ("train --train.epochs 1e8", "the limit is 10,000,000"),
+        ("generate RUN --prompt a --prompt b", "--prompt is given twice"),
         # Options that would otherwise be ignored.
         ("finetune RUN --data.path short.txt", "no use for data.path. Name the table with --train"),
         ("finetune RUN --init RUN", "no use for init"),
@@ -66,6 +77,7 @@ from gpt1_jax.config.loading import UNUSED_BY
 )
 def test_mistakes_exit_2_and_name_the_cause(gpt1, trained, tmp_path, words, message):
     files = {"empty": b" \n", "binary": bytes(range(256)) * 9, "short": b"the cat"}
+    files["twice"] = b"model:\n  layers: 2\nmodel:\n  width: 64\n"
     for name, content in files.items():
         (tmp_path / f"{name}.txt").write_bytes(content)
     status, printed, log = gpt1(*words.replace("RUN", trained.name).split())
@@ -94,7 +106,13 @@ def test_help(gpt1, capsys, command):
     entries = re.findall(r"(?ms)^  (--[\w.]+)(.*?)(?=^ {0,2}\S|\Z)", capsys.readouterr().out)
     flags = {flag[2:]: " ".join(text.split()) for flag, text in entries}
     assert flags and not flags.keys() & UNUSED_BY.get(command, set())
-    for flag in flags.keys() - {"dry_run", "data", "out", "prompt"}:  # a switch, or maybe required
+    for flag in flags.keys() - {
+        "dry_run",
+        "fresh",
+        "data",
+        "out",
+        "prompt",
+    }:  # a switch, or maybe required
         assert re.search(r"\w.* \(default: \S+\)$", flags[flag]), flag
 
 
@@ -113,7 +131,9 @@ def test_version(gpt1):
     [
         (lambda model: model.generate([[1, 2]]), "tokenizer.decode"),
         (lambda model: model.score("a", [3]), "list of strings"),
-        (lambda model: model.predict(["a", "b"], task="sst2"), "path of a table"),
+        (lambda model: model.predict([1, 2], task="sst2"), "list of strings"),
+        (lambda model: model.logits([[1, 2], [3]]), "differ in length"),
+        (lambda model: model.logits(np.broadcast_to(1, (10**9, 32))), "limit is a third"),
         (lambda model: gpt1_jax.finetune(model, {"model.layers": 3}), "brings its own"),
         (lambda model: gpt1_jax.train({"task.train": "t.csv"}), "for finetune"),
         (lambda model: gpt1_jax.train(load_config(None, {"task.train": "t.csv"})), "to finetune"),
@@ -149,3 +169,27 @@ def test_an_unused_card_is_reported(monkeypatch, capsys, gpt1, trained):
     for name in "JAX_PLATFORMS", "CUDA_VISIBLE_DEVICES":
         monkeypatch.delenv(name, raising=False)
     assert "pip install 'jax[cuda13]'" in gpt1("generate", trained.name)[2]
+
+
+@pytest.mark.parametrize(
+    "text", ["#1", "# stars", "-x", "no", "1e3", "[a]", "a: b", "007", "'q'", "~"]
+)
+def test_the_value_of_a_flag_is_its_text(text):
+    words = ["M", "--label", text, "--text", text, "b", "--out", text, "--text", "c"]
+    config = parse_config("finetune", words)[0]
+    assert (config.task.label, config.task.text, config.out) == (text, (text, "b", "c"), text)
+    flags = parse_model_command("generate", ["M", "--prompt", text, "--stop", text])
+    assert (flags["prompt"], flags["stop"]) == (text, [text])
+
+
+def test_the_smallest_top_p_is_greedy(trained):
+    assert trained.generate("the", top_p=1e-300) == trained.generate("the", temperature=0)
+
+
+def test_beams_whose_cache_cannot_fit_are_refused(trained, monkeypatch):
+    monkeypatch.setattr("gpt1_jax.inference.decoder.MOST_CACHE_BYTES", 3 * 8 * 32 * 32)
+    with pytest.raises(UserError, match="limit is 3 beams"):
+        trained.generate("the", num_beams=4)
+    few = trained.generate("the", num_samples=5, seed=0, max_new_tokens=9)
+    monkeypatch.undo()
+    assert few == trained.generate("the", num_samples=5, seed=0, max_new_tokens=9)

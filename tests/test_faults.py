@@ -2,7 +2,6 @@
 
 import os
 import random
-import resource
 import signal
 import socket
 import subprocess
@@ -14,6 +13,8 @@ import pytest
 
 from gpt1_jax.storage.run_folder import RunFolder
 from gpt1_jax.storage.stored_model import read_weights
+
+resource = pytest.importorskip("resource", reason="Windows has none of these signals and limits")
 
 KILLS = int(os.environ.get("GPT1_KILLS", 3))
 STEPS = 200 + 20 * KILLS
@@ -76,6 +77,7 @@ def outcome(folder):
     return records, run.checkpoints.read(newest(folder)), read_weights(run.weights_file)
 
 
+@pytest.mark.skipif(not hasattr(resource, "prlimit"), reason="only Linux limits another process")
 def test_kills_signals_and_a_full_disk_change_nothing(start, command, tmp_path):
     began = time.monotonic()
     finish(start([*command, f"--out={tmp_path / 'calm'}"]))

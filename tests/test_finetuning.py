@@ -10,10 +10,11 @@ from scipy import stats
 import gpt1_jax
 from gpt1_jax import Tokenizer, UserError
 from gpt1_jax.config import Task
-from gpt1_jax.data.tables.task_inputs import task_examples
+from gpt1_jax.data.tables.task_inputs import Tally, task_examples
 from gpt1_jax.data.tables.tasks import TableRow
 from gpt1_jax.inference import evaluator
-from gpt1_jax.inference.metrics import task_metrics
+from gpt1_jax.inference.metrics import describe, doubt, task_metrics
+from gpt1_jax.storage.run_folder import RunFolder
 
 RECIPE = {"train.steps": 80, "train.batch_size": 16, "train.eval_every": 40, "optim.lr": 0.01}
 
@@ -37,7 +38,7 @@ def write_table(path, header, rows):
 )
 def test_input_transformations(shape, row, expected):
     tokenizer = Tokenizer.of_characters(["abc"]).for_task([])
-    [example] = task_examples([row], shape, tokenizer, 10, "table")
+    [example] = task_examples([row], shape, tokenizer, Tally("table", 10))
     texts = [tokenizer.decode(ids) for ids in example.sequences()]
     for name, mark in ("start", "^"), ("delimiter", "|"), ("extract", "$"):
         texts = [text.replace(f"<|{name}|>", mark) for text in texts]
@@ -46,12 +47,14 @@ def test_input_transformations(shape, row, expected):
 
 def test_chinese_classification_by_command(gpt1, trained, tmp_path):
     rng, labels = random.Random(0), {"好": "满意", "差": "失望"}
-    rows = [(rng.choice(["饭菜很", "服务", "真的太"]) + word, labels[word]) for word in "好差" * 40]
+    starts = ["".join(rng.choices("饭菜很服务真的太", k=rng.randint(2, 4))) for _ in range(80)]
+    rows = [(start + word, labels[word]) for start, word in zip(starts, "好差" * 40)]
     table = write_table(tmp_path / "t.csv", ["text", "label"], rows)
     command = "finetune", trained.name, "--task", "classification", "--train", table
     assert "'<|start|>'" in gpt1(*command, "--show", 1)[1]
     status, printed, log = gpt1(*command, **RECIPE)
-    assert "72 rows to train on and 8 to validate by accuracy: text in 'text'; label in" in log
+    assert "rows to train on and" in log and "text in 'text'; label in 'label'" in log
+    assert "precision  recall" in log and "Always answering" in log
     run = printed.strip()
     assert status == 0 and (tmp_path / run / "loss.png").exists()
 
@@ -65,7 +68,7 @@ def test_chinese_classification_by_command(gpt1, trained, tmp_path):
     for flag in "--label", "--choices":
         assert flag in gpt1("predict", run, "--data", new, flag, "text")[2]
     foreign = write_table(tmp_path / "foreign.csv", ["text"], [["Привет"]])
-    assert gpt1("predict", run, "--data", foreign)[0] == gpt1("export", run, "out")[0] == 2
+    assert gpt1("predict", run, "--data", foreign)[0] == 2
 
 
 def test_multiple_choice_with_varying_choices(trained, tmp_path):
@@ -126,7 +129,42 @@ def test_metrics():
     assert metrics["spearman"] == pytest.approx(stats.spearmanr(scores, truth)[0])
 
     predicted, labels = np.array([1, 1, 1, 0, 0, 0, 0]), np.array([1, 1, 0, 1, 1, 0, 0])
-    metrics = task_metrics(replace(task, classes=("no", "yes")), np.eye(2)[predicted], labels)
+    metrics = task_metrics(
+        replace(task, classes=("no", "yes"), metric="accuracy"), np.eye(2)[predicted], labels
+    )
     assert (metrics["accuracy"], metrics["f1"]) == pytest.approx((4 / 7, 4 / 7))
     assert metrics["matthews"] == pytest.approx(stats.pearsonr(predicted, labels)[0])
     assert metrics["confusion"] == {"no": {"no": 2, "yes": 1}, "yes": {"no": 2, "yes": 2}}
+    assert metrics["classes"]["yes"] == pytest.approx(
+        {"precision": 2 / 3, "recall": 1 / 2, "f1": 4 / 7, "count": 4, "predicted": 3}
+    )
+    assert metrics["interval"] == pytest.approx(stats.beta(4.5, 3.5).interval(0.95), abs=0.02)
+
+
+def test_always_the_commonest_class_is_no_success():
+    task = Task("classification", (), (), "", ("complaint", "ok"), "f1")
+    report = task_metrics(task, np.eye(2)[[1] * 100], np.array([0] * 10 + [1] * 90))
+    assert report["baseline"] == pytest.approx(
+        {"answer": "ok", "accuracy": 0.9, "f1": 18 / 19, "macro_f1": 9 / 19, "matthews": 0}
+    )
+    assert describe(report).startswith("f1 of 'ok' 0.947")
+    assert doubt(report).endswith("than always answering 'ok'. It never predicts 'complaint'.")
+    assert doubt(task_metrics(task, np.eye(2)[[0, 1] * 50], np.array([0, 1] * 50))) == ""
+
+
+def test_a_small_lopsided_table_gets_steps_weights_and_its_head_kept(gpt1, trained, tmp_path):
+    rows = [
+        (f"the {'fox' if n % 10 else 'cat'} {n}", "ok" if n % 10 else "rare") for n in range(200)
+    ]
+    table = write_table(tmp_path / "t.csv", ["text", "label"], rows)
+    command = "--task", "classification", "--train", table
+    assert gpt1("finetune", trained.name, *command, "--optim.lr", 0.003, out="clf")[0] == 0
+    settings = RunFolder(tmp_path / "clf").settings()
+    assert (settings["train"]["batch_size"], settings["run"]["task"]["metric"]) == (8, "macro_f1")
+    assert gpt1_jax.load("clf").evaluate(table)["classes"]["rare"]["recall"] == 1
+
+    again = {"train.steps": 1, "optim.lr": 1e-9, "out": "again"}
+    log = gpt1("finetune", "clf", *command, "--val", table, **again)[2]
+    assert "Keeping the trained head" in log and "200 of the 200 rows to validate on are in" in log
+    heads = [gpt1_jax.load(name).params["task_head"]["weight"] for name in ("clf", "again")]
+    np.testing.assert_allclose(*heads, atol=1e-6)

@@ -1,17 +1,24 @@
 import csv
 import io
 import json
+import random
+import re
 
+import openpyxl
 import pyarrow
 import pyarrow.parquet
 import pytest
 
-from gpt1_jax.data.tables.table import read_table
+from gpt1_jax.data.tables.opening import open_table
 from gpt1_jax.errors import UserError
 
 HEADER = ["text", "label"]
 ROWS = [['"Fine," she said', "1"], ["two\nlines; a\ttab", "0"], ["A naïve café’s charm", "1"]]
 RECORDS = [{"text": text, "label": int(label)} for text, label in ROWS]
+
+
+def read_table(path, **options):
+    return open_table(path, **options).whole()
 
 
 def saved(rows=(HEADER, *ROWS), **dialect):
@@ -42,6 +49,8 @@ SAVED_FORMS = {
     "empty_rows.csv": saved([[], HEADER, ROWS[0], ["", " "], *ROWS[1:], []]),
     "empty_columns.csv": saved([[*row, "", ""] for row in (HEADER, *ROWS)]),
     "joined.csv": saved([HEADER, ROWS[0], HEADER, *ROWS[1:]]),
+    "old_mac.csv": saved(lineterminator="\r", quoting=csv.QUOTE_ALL),
+    "doubled_cr.csv": saved(lineterminator="\r\r\n"),
     "lines.jsonl": "\n\n".join(map(json.dumps, RECORDS)),
     "array.json": json.dumps(RECORDS, indent=2),
 }
@@ -79,7 +88,7 @@ def test_quotes_in_an_unquoted_tsv_are_text(read, texts):
     ],
 )
 def test_a_list_of_sentences_is_not_split_at_its_commas(read, texts):
-    assert read("\n".join(texts), "new.txt").rows == [[text] for text in texts]
+    assert read("\n".join(texts), "new.txt", lines_unless=HEADER).rows == [[x] for x in texts]
 
 
 def test_spaces_after_commas_still_make_a_table(read):
@@ -117,7 +126,11 @@ def test_a_row_knows_its_line(read):
     [
         ("t.csv", "", "no rows"),
         ("t.csv", "text,label\n", "no rows"),
-        ("t.xlsx", "PK", "Save it as CSV"),
+        ("t.xlsx", "PK", "as an Excel workbook"),
+        ("t.ods", "PK", "Save it as .xlsx or as CSV"),
+        ("t.csv", "It was good, really.\nSlow, but fine.\n", "separate its columns or belong"),
+        ("t.csv", "汤很好喝。\n服务慢,汤凉。\n房间暗,床硬。\n", "separate its columns or belong"),
+        ("t.csv", "a;3,5\nb;4,5\n", "sep=,"),
         ("t.parquet", "text", "as Parquet"),
         ("t.csv", "text,label\nfine,1\nwell, yes,1\n", "line 3 has 3 cells"),
         ("t.csv", 'text,label\nfine,1\n"open,1\nbad,0\n', "line 3 has a stray or unclosed"),
@@ -128,3 +141,93 @@ def test_a_row_knows_its_line(read):
 def test_refusals(read, name, content, message):
     with pytest.raises(UserError, match=message):
         read(content, name)
+
+
+PIECES = [
+    *",;|\"'\t\n\r =",
+    '""',
+    "text",
+    "label",
+    "a",
+    "fine film",
+    "1,200",
+    "007",
+    "汤很好",
+    ";)",
+]
+
+
+def random_texts(rng, one_line):
+    pieces = [piece for piece in PIECES if not (one_line and piece == "\n")]
+    texts = ["".join(rng.choices(pieces, k=rng.randint(1, 5))) for _ in range(rng.randint(1, 12))]
+    # A CR before a line feed is a line's end, and a row with nothing in it is blank.
+    texts = [re.sub(r"\r+(?=\n|\Z)", "", text) for text in texts]
+    texts = [text for text in texts if text.strip()] or ["3"]
+    return texts + rng.choices(texts, k=rng.randint(0, 3))
+
+
+def save(path, texts, labelled):
+    rows = [[text, str(n % 2)][: 1 + labelled] for n, text in enumerate(texts)]
+    header = HEADER[: 1 + labelled]
+    records = [dict(zip(header, row)) for row in rows]
+    if path.suffix == ".parquet":
+        pyarrow.parquet.write_table(pyarrow.Table.from_pylist(records), path)
+    elif path.suffix == ".xlsx":
+        book = openpyxl.Workbook()
+        for r, row in enumerate([header, *rows], 1):
+            for c, text in enumerate(row, 1):
+                book.active.cell(r, c, text.replace("\r", "_x000D_")).data_type = "s"
+        book.save(path)
+    else:
+        forms = {
+            ".csv": saved([header, *rows]),
+            ".tsv": saved([header, *rows], delimiter="\t"),
+            ".ssv": saved([header, *rows], delimiter=";"),
+            ".json": json.dumps(records),
+            ".jsonl": "\n".join(json.dumps(record, ensure_ascii=False) for record in records),
+            ".txt": "".join(f"{text}\n" for text in texts),
+        }
+        path.write_bytes(forms[path.suffix].encode())
+
+
+@pytest.mark.parametrize(
+    "suffix", [".csv", ".tsv", ".ssv", ".json", ".jsonl", ".parquet", ".xlsx", ".txt"]
+)
+def test_random_texts_come_back_whole_and_in_order(tmp_path, suffix):
+    path, is_lines = tmp_path / f"table{suffix}", suffix == ".txt"
+    for seed in range(40 if suffix == ".xlsx" else 400):
+        texts = ["First."] * is_lines + random_texts(random.Random(seed), is_lines)
+        save(path, texts, labelled=seed % 2)
+        table = read_table(path, names=set(HEADER), lines_unless=HEADER if is_lines else None)
+        assert table.strings(0) == texts, f"seed {seed}"
+
+
+def test_cells_in_unnamed_columns_are_named_in_a_notice(read, caplog):
+    table = read("v1,v2,,,\nham,See you,,,\nham,Bring bread, jam, and tea,\nspam,Win,,,\n")
+    assert table.strings(1) == ["See you", "Bring bread", "Win"]
+    assert "1 row has cells in columns with no name, first on line 3" in caplog.text
+
+
+def test_a_sheet_has_a_title_numbers_and_gaps(tmp_path):
+    book = openpyxl.Workbook()
+    for row in ["My reviews"], [], HEADER, ["good", 1], [], [2024, 0], [None, 1]:
+        book.active.append(row)
+    book.save(tmp_path / "t.xlsx")
+    table = read_table(tmp_path / "t.xlsx", names=set(HEADER))
+    assert (table.strings(0), table.places) == (["good", "2024", ""], [4, 6, 7])
+
+
+def test_a_folder_for_each_class(tmp_path, caplog):
+    for name in "neg/1.txt", "pos/1.txt", "pos/2.txt", "unsup/1.txt", "urls.txt":
+        (tmp_path / "train" / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / "train" / name).write_text(f"in, {name}\n")
+    table = read_table(tmp_path / "train")
+    assert table.strings(2) == ["neg", "pos", "pos"] and table.strings(1)[0] == "in, neg/1.txt"
+    assert "left out 2 files" in caplog.text
+    with pytest.raises(UserError, match="folder for each class, such as .*train"):
+        read_table(tmp_path)
+
+
+def test_fasttext(read):
+    table = read("__label__pos Kind staff; fine beds.\n__label__neg Dark.\n", "t.txt")
+    assert table.rows == [["pos", "Kind staff; fine beds."], ["neg", "Dark."]]

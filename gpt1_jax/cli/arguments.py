@@ -24,7 +24,7 @@ COMMANDS = {
     "generate": "Continue a prompt.",
     "eval": "Print loss and bits a byte on text, or a task's metrics on a table, as JSON.",
     "finetune": "Fine-tune on a labelled table.",
-    "predict": "Label a table's rows, as JSON Lines.",
+    "predict": "Label a table's rows: as JSON Lines, or with --out as a copy of the table.",
     "export": "Write a folder that transformers loads.",
     "prepare": "Tokenize a corpus once, ahead of a long run.",
     "inspect": "Show each token's surprise, and with --out a page of what every layer does.",
@@ -35,7 +35,7 @@ USAGES = {
     "generate": "MODEL [--prompt TEXT]",
     "eval": "MODEL --data PATH",
     "finetune": "MODEL --task TASK --train FILE",
-    "predict": "MODEL --data FILE",
+    "predict": "MODEL --data FILE [--out FILE]",
     "export": "MODEL DIR",
     "prepare": "--data.path PATH --out DIR",
     "inspect": "MODEL --prompt TEXT [--out page.html]",
@@ -65,6 +65,8 @@ def parse_config(command: str, argv: Sequence[str]) -> tuple[Config, dict[str, A
         parser.add_argument("--out", type=str, required=True, help="The folder to write.")
     else:
         parser.add_argument("--dry_run", action="store_true", help="Print the cost; do not train.")
+        fresh_help = "Start again, and move the earlier run aside. Nothing is deleted."
+        parser.add_argument("--fresh", action="store_true", help=fresh_help)
         parser.add_fields(Config, without=unused, title="The run")
     if is_task:
         show_help = "Print this many encoded examples; do not train."
@@ -79,7 +81,8 @@ def parse_config(command: str, argv: Sequence[str]) -> tuple[Config, dict[str, A
     require_used(_flag_names(argv), command)
     given = _parse(parser, argv, defaults=False)
     extra = {
-        name: given.pop(name, None) for name in ("config", "dry_run", "show", "MODEL", "network")
+        name: given.pop(name, None)
+        for name in ("config", "dry_run", "fresh", "show", "MODEL", "network")
     }
     require((extra["show"] or 0) >= 0, "--show takes a number of examples, such as 3.")
     require(not (extra["show"] and extra["dry_run"]), "Give --show or --dry_run, not both.")
@@ -122,7 +125,10 @@ def parse_model_command(command: str, argv: Sequence[str]) -> dict[str, Any]:
         parser.add_fields(Sampling)
         return _parse(parser, argv)
     data_help = "Text, or a labelled table." if command == "eval" else "The table to label."
-    parser.add_argument("--data", type=str, required=True, help=data_help)
+    parser.add_argument("--data", type=str, required=True, help=f"{data_help} - is standard input.")
+    if command == "predict":
+        out_help = "Write the table with its predictions: .csv, .tsv, .xlsx, .jsonl or .parquet."
+        parser.add_argument("--out", type=str, default=None, metavar="FILE", help=out_help)
     if command == "eval":
         stride = "Tokens between the starts of windows of text; null is the context."
         parser.add_argument("--stride", type=int | None, default=None, metavar="N", help=stride)
@@ -143,9 +149,40 @@ def _parser(command: str) -> Parser:
 
 def _parse(parser: Parser, argv: Sequence[str], defaults: bool = True) -> dict[str, Any]:
     known = [flag.removeprefix("--") for flag in parser._option_string_actions]
-    for name in _flag_names(argv):
+    words, texts = _take_texts(parser, argv)
+    for name in _flag_names(words):
         require_known(name, known)
-    return dict(parser.parse_args(list(argv), defaults=defaults).items())
+    return dict(parser.parse_args(words, defaults=defaults).items()) | texts
+
+
+def _take_texts(parser: Parser, argv: Sequence[str]) -> tuple[list[str], dict[str, list[str]]]:
+    """The words for the parser, and the values of the flags that take a list of texts.
+
+    Left to itself, the parser would take a value such as -x for a flag, and of a flag that is
+    given twice it would keep only the last.
+    """
+    words, rest, actions = [], list(argv), parser._option_string_actions
+    values: dict[str, list[str]] = {}
+    lists: dict[str, list[str]] = {}
+    while rest:
+        flag, has_value, value = (word := rest.pop(0)).partition("=")
+        if not (action := actions.get(flag)) or action.nargs == 0:
+            words.append(word)
+            continue
+        given = [value] if has_value else []
+        while rest and (not given or action.nargs == "*" and not has_value):
+            if rest[0].partition("=")[0] in actions or (given and _flag_names(rest[:1])):
+                break
+            given.append(rest.pop(0))
+        if action.nargs == "*":
+            lists.setdefault(action.dest, []).extend(given)
+            continue
+        require(
+            values.setdefault(action.dest, given) == given,
+            f"{flag} is given twice, and takes one value. Leave one out.",
+        )
+        words.append("=".join([flag, *given]))
+    return words, lists
 
 
 def _flag_names(argv: Sequence[str]) -> list[str]:

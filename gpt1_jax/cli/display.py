@@ -20,6 +20,7 @@ def run_command(command: Callable[[], None]) -> int:
         logging.getLogger(library).setLevel(logging.CRITICAL)
     sys.unraisablehook = _unless_closed_loop
     os.environ.setdefault("HF_HUB_VERBOSITY", "error")
+    sys.stderr = sys.stderr or open(os.devnull, "w", encoding="utf-8")  # noqa: PTH123, SIM115
     if not sys.stderr.isatty():
         os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
     try:
@@ -35,6 +36,11 @@ def run_command(command: Callable[[], None]) -> int:
     except (UserError, RunError, OSError) as error:
         say(f"error: {error}")
         return 2 if isinstance(error, UserError) else 1
+    except MemoryError:
+        say(
+            "error: This machine ran out of memory. docs/limits.md lists the settings that size it."
+        )
+        return 1
     except KeyboardInterrupt as interrupt:
         say(str(interrupt) or "Interrupted.")
         return 128 + getattr(interrupt, "signal", 2)

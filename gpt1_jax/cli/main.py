@@ -28,6 +28,9 @@ SAMPLE_TOKENS, SAMPLE_LINES = 200, 6
 def console(*command: str) -> int:
     """The entry point of a process."""
     runtime.restart_with_huge_pages()
+    if sys.stdout is None:
+        say("error: Standard output is closed. To discard the results, send them to /dev/null.")
+        return 2
     sys.stdout.reconfigure(encoding="utf-8", errors="surrogateescape")  # type: ignore[union-attr]
     return main([*command, *sys.argv[1:]])
 
@@ -76,14 +79,14 @@ def _train(command: str, config: Config, flags: dict[str, Any]) -> None:
             print(f"{name:17}{value}")
         return
     if command == "finetune":
-        folder = gpt1_jax.finetune(config.init, config, network=network).name
+        folder = gpt1_jax.finetune(config.init, config, network=network, fresh=flags["fresh"]).name
         if runtime.is_first_host():
             print(folder)
             say(f"Next: {_program()} predict {shlex.quote(folder)}{own} --data FILE")
         return
 
     with displayed() as display:
-        model, verdict = pretrain(config, display, started, network)
+        model, verdict = pretrain(config, display, started, network, fresh=flags["fresh"])
     if runtime.is_first_host():
         say("A sample:\n")
         print(_sample(model, config.train.seed), flush=True)
@@ -129,13 +132,22 @@ def _generate(flags: dict[str, Any]) -> None:
 
 def _eval(flags: dict[str, Any]) -> None:
     runtime.keep_freed_memory()
-    print(json.dumps(_load(flags).evaluate(**flags), ensure_ascii=False))
+    with displayed() as display:
+        report = _load(flags).evaluate(on_rows=display.count_rows, **flags)
+    print(json.dumps(report, ensure_ascii=False))
 
 
 def _predict(flags: dict[str, Any]) -> None:
     runtime.keep_freed_memory()
-    for prediction in _load(flags).predict(**flags):
-        print(json.dumps(prediction, ensure_ascii=False))
+    model, out = _load(flags), flags.pop("out")
+    with displayed() as display:
+        if out:
+            model.write_predictions(out=out, on_rows=display.count_rows, **flags)
+            display.say(f"Wrote {out}")
+            return
+        for prediction in model.iter_predictions(on_rows=display.count_rows, **flags):
+            display.draw("")
+            print(json.dumps(prediction, ensure_ascii=False))
 
 
 def _inspect(flags: dict[str, Any]) -> None:
@@ -156,7 +168,7 @@ def _inspect(flags: dict[str, Any]) -> None:
 
 def _export(flags: dict[str, Any]) -> None:
     require(not flags["network"], "Cannot export your own network: transformers has only GPT's.")
-    from gpt1_jax.storage.huggingface import write_folder
+    from gpt1_jax.storage.export import write_folder
     from gpt1_jax.storage.models import read_model
 
     write_folder(read_model(flags["MODEL"], flags["splitting"]), Path(flags["DIR"]).expanduser())

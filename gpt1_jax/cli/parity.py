@@ -24,7 +24,7 @@ def parity(flags: dict[str, Any]) -> None:
         print(f"{row.kind:10}{row.name:{width}}  {row.error:13.1e}  {row.tolerance:9.0e}{verdict}")
     if flags["json"]:
         results = [asdict(row) | {"agrees": row.agrees} for row in rows]
-        Path(flags["json"]).expanduser().write_text(json.dumps(results, indent=1))
+        Path(flags["json"]).expanduser().write_text(json.dumps(results, indent=1), encoding="utf-8")
     if first := next((row for row in rows if not row.agrees), None):
         raise RunError(f"JAX and PyTorch first differ in the {first.kind} of {first.name}.")
     print(f"JAX and PyTorch agree in all {len(rows)}.")

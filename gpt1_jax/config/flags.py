@@ -23,6 +23,20 @@ SECTIONS: dict[str, Any] = {
 STRINGS = tuple[str, ...]
 
 
+def _text(value: Any) -> str:
+    """jsonargparse would read a text as YAML, in which `#1` is a comment and `no` is false."""
+    if isinstance(value, list | dict):
+        raise UserError(f"A setting takes one text, not {value}.")
+    return str(value)
+
+
+def _text_or_null(value: Any) -> str | None:
+    return None if value in (None, "null") else _text(value)
+
+
+TEXT_TYPES: dict[Any, Any] = {str: _text, str | None: _text_or_null}
+
+
 class _Help(jsonargparse.DefaultHelpFormatter):
     def _get_help_string(self, action: argparse.Action) -> str:
         """A flag's placeholder shows its type, so only the default is added."""
@@ -35,6 +49,11 @@ class _Help(jsonargparse.DefaultHelpFormatter):
 class Parser(jsonargparse.ArgumentParser):
     def __init__(self, **options: Any) -> None:
         super().__init__(formatter_class=_Help, **options)
+
+    def add_argument(self, *flags: Any, **options: Any) -> Any:
+        if options.get("type") is str:
+            options["type"] = _text
+        return super().add_argument(*flags, **options)
 
     def error(self, message: str, ex: Exception | None = None) -> NoReturn:
         if wrong := re.match(
@@ -63,9 +82,12 @@ class Parser(jsonargparse.ArgumentParser):
             if key in without or key == "origin" or field.type in SECTIONS.values():
                 continue
             flags = [f"--{key}", *([aliases[key]] if aliases and key in aliases else [])]
-            kind: dict[str, Any] = {"type": field.type, "default": field.default}
+            kind: dict[str, Any] = {
+                "type": TEXT_TYPES.get(field.type, field.type),
+                "default": field.default,
+            }
             if field.type == STRINGS:
-                kind = {"type": str, "nargs": "*", "default": []}
+                kind = {"type": _text, "nargs": "*", "default": []}
             explanation = _explanations(section)[field.name]
             group.add_argument(*flags, help=explanation, metavar=_placeholder(field), **kind)
 

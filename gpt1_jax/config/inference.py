@@ -5,6 +5,8 @@ from dataclasses import dataclass
 from gpt1_jax.config.schema import DataConfig, check_range, freeze_strings
 from gpt1_jax.errors import require
 
+MOST_SEARCHED_TOKENS, MOST_HELD_TOKENS = 10_000, 100_000_000
+
 
 @dataclass(frozen=True)
 class Sampling:
@@ -36,7 +38,7 @@ class Sampling:
     def __post_init__(self) -> None:
         check_range(self, "", "temperature seed", 0)
         check_range(self, "", "max_new_tokens top_k", 0, 2**31)
-        check_range(self, "", "num_samples", 1, 10**6)
+        check_range(self, "", "num_samples", 1, 100_001)
         check_range(self, "", "num_beams", 1, 257)
         check_range(self, "", "repetition_penalty", 0.01, 100)
         check_range(self, "", "length_penalty", -20, 20)
@@ -46,6 +48,16 @@ class Sampling:
             self.num_beams == 1 or self.num_samples <= self.num_beams,
             "Beam search returns at most num_beams continuations. Lower num_samples.",
         )
+        require(
+            self.num_beams == 1 or self.max_new_tokens <= MOST_SEARCHED_TOKENS,
+            f"With beams, the limit of max_new_tokens is {MOST_SEARCHED_TOKENS:,}.",
+        )
+        require(
+            self.num_samples == 1 or self.num_samples * self.max_new_tokens <= MOST_HELD_TOKENS,
+            f"The limit of num_samples x max_new_tokens is {MOST_HELD_TOKENS:,}.",
+        )
+        # A smaller share would round to 0 in float32, and then keep no token at all.
+        object.__setattr__(self, "top_p", max(self.top_p, 1e-30))
         freeze_strings(self, "stop")
         require(all(self.stop), "A stop string cannot be empty.")
 

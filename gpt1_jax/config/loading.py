@@ -63,11 +63,12 @@ def load_config_for(
     require_used(changes, command)
     if command != "finetune":
         return load_config(source, changes)
-    values = read_settings("finetune")
-    if source:  # it changes the paper's recipe, and need not repeat it
+    own: dict[str, Any] = {}
+    if source and source != "finetune":  # it changes the paper's recipe, and need not repeat it
         own = {key: v for key, v in read_settings(source).items() if key not in MODELS_OWN}
-        values = _merged(values, own | {"init": None})
-    return _changed(values, changes)
+    config = _changed(_merged(read_settings("finetune"), own | {"init": None}), changes)
+    origin = Origin("finetune", not source, frozenset(own | changes), config.settings())
+    return dataclasses.replace(config, origin=origin)
 
 
 def require_used(keys: Iterable[str], command: str) -> None:
@@ -91,11 +92,26 @@ def read_settings(source: str | os.PathLike) -> dict[str, Any]:
     require(path.is_file(), f"{source} is no file and no preset ({', '.join(preset_names())}).")
     try:
         settings = yaml.safe_load(path.read_bytes()) or {}
+        _require_each_once(yaml.compose(path.read_bytes(), yaml.SafeLoader), source, {})
     except yaml.YAMLError as error:
-        raise UserError(f"{source} is not valid YAML: {error}") from error
+        raise UserError(f"{source} is not valid YAML: {' '.join(str(error).split())}") from error
     require(isinstance(settings, dict), f"{source} must hold sections such as model: and train:.")
     settings.pop("run", None)  # a run's own config.yaml serves too
     return {k: v for k, v in dotted(settings).items() if not (k in SECTIONS and v is None)}
+
+
+def _require_each_once(node: Any, source: object, lines: dict[str, int], prefix: str = "") -> None:
+    """Of a key that stands twice, YAML's loader would drop the first without a word."""
+    for key, value in node.value if isinstance(node, yaml.MappingNode) else ():
+        name, line = f"{prefix}{key.value}", key.start_mark.line + 1
+        require(
+            name not in lines,
+            f"{source}, line {line}: {name} is set already on line {lines.get(name)}. Merge the "
+            "two.",
+        )
+        lines[name] = line
+        if name.count(".") < 2:  # settings lie no deeper
+            _require_each_once(value, source, lines, f"{name}.")
 
 
 def require_known(key: str, known: list[str]) -> None:

@@ -3,7 +3,7 @@
 Defaults are the paper's.
 """
 
-import codecs
+import io
 import math
 from collections.abc import Iterable
 from dataclasses import asdict, dataclass, field, replace
@@ -12,7 +12,7 @@ from typing import Any, Literal
 from gpt1_jax.errors import UserError, require
 
 TaskShape = Literal["classification", "entailment", "similarity", "multiple_choice"]
-Metric = Literal["accuracy", "f1", "matthews", "pearson", "spearman"]
+Metric = Literal["accuracy", "f1", "macro_f1", "matthews", "pearson", "spearman"]
 
 # A Newton-Schulz step in Muon maps each singular value s to as + bs³ + cs⁵.
 MUON_COEFFICIENTS = 3.4445, -4.7750, 2.0315
@@ -114,17 +114,18 @@ class DataConfig:
     encoding: str | None = None
     """The encoding of the files that are not UTF-8; null guesses it for each."""
     column: str | None = "text"
-    """The column that holds the text in CSV, JSON and Parquet; null reads files as they are."""
+    """The column that holds the text in a table; null reads files as they are."""
 
     def __post_init__(self) -> None:
         check_range(self, "data.", "val_fraction", 0, 1)
         check_range(self, "data.", "vocab_size", 257, 2**24)
         check_range(self, "data.", "window", 1)
         try:
-            codecs.lookup(self.encoding or "utf-8")
+            io.TextIOWrapper(io.BytesIO(), self.encoding or "utf-8")
         except LookupError:
             raise UserError(
-                f"data.encoding {self.encoding!r} is unknown. Try utf-8, cp1250, big5, ..."
+                f"data.encoding {self.encoding!r} is no encoding of text. Try utf-8, cp1250, "
+                "big5, ..."
             ) from None
 
 
@@ -135,7 +136,7 @@ class TaskConfig:
     name: str | None = None
     """Or --task: classification, entailment, similarity, multiple_choice, or sst2, rte, ..."""
     train: str | None = None
-    """Or --train: the training table, in CSV, TSV, JSON Lines or Parquet."""
+    """Or --train: the training table, in CSV, Excel, JSON or Parquet, or a folder."""
     val: str | None = None
     """The validation table; null holds out data.val_fraction of the training rows."""
     text: tuple[str, ...] = ()
@@ -147,7 +148,9 @@ class TaskConfig:
     regression: bool | None = None
     """Predict a real-valued score; null does so when a similarity label has a fraction."""
     metric: Metric | None = None
-    """What picks the best checkpoint; null is the data set's own, else accuracy or pearson."""
+    """What picks the best checkpoint; null is the data set's own, or suits the labels."""
+    balance: bool | None = None
+    """Weigh rare classes up in the loss; null does so if one is 3 times as common as another."""
     lm_weight: float = 0.5
     """Weight of the auxiliary language-model loss."""
     head_dropout: float = 0.1
@@ -178,6 +181,11 @@ class Task:
     @property
     def is_regression(self) -> bool:
         return self.shape != "multiple_choice" and not self.classes
+
+    def has_head_of(self, other: "Task") -> bool:
+        """Whether a head that was trained for this task means the same in the other."""
+        ours, theirs = ([name.casefold() for name in task.classes] for task in (self, other))
+        return self.shape == other.shape and ours == theirs
 
     @property
     def outputs(self) -> int:
@@ -224,7 +232,7 @@ class TrainConfig:
     def __post_init__(self) -> None:
         check_range(self, "train.", "steps batch_size accumulation", 1, 2**31)
         check_range(self, "train.", "eval_every checkpoint_every patience", 1)
-        check_range(self, "train.", "epochs", 1e-9)
+        check_range(self, "train.", "epochs", 1e-9, 1e9)
         freeze_strings(self, "freeze")
         check_range(self, "train.", "minutes", 0.01, 100_000)
         check_range(self, "train.", "seed", 0, 2**31)

@@ -11,7 +11,7 @@ class Labels(NamedTuple):
 
     extract: Rows  # (B, E, C) where in the row each branch ends; -1 if there is no such branch
     value: Rows  # (B, E) the class, the right choice or the score
-    weight: Rows  # (B, E) 1 for an example, 0 for an empty place
+    weight: Rows  # (B, E) an example's weight, usually 1; 0 for an empty place
 
 
 class Batch(NamedTuple):

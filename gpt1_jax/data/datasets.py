@@ -46,6 +46,7 @@ class Example:
     context: NDArray
     branches: tuple[NDArray, ...]
     label: float | None = None
+    weight: float = 1  # of its label in the task's loss
 
     @property
     def size(self) -> int:
@@ -120,7 +121,7 @@ class Examples:
         value, weight = np.zeros((2, *places), np.float32)
         for r, row in enumerate(rows):
             value[r, : len(row)] = [self.examples[item].label or 0 for item in row]
-            weight[r, : len(row)] = 1
+            weight[r, : len(row)] = [self.examples[item].weight for item in row]
         extract = np.full((*places, self.branches), -1, np.int32)  # each branch's last token
         b, t = np.nonzero(branch)
         np.maximum.at(extract, (b, example[b, t] - 1, branch[b, t] - 1), t)

@@ -1,19 +1,21 @@
-"""The one reader of records, for corpora and tables alike: JSON, Parquet, CSV and TSV."""
+"""The one reader of records, for corpora and tables alike: JSON, Parquet, CSV and Excel."""
 
 import json
 import re
 from collections.abc import Iterable, Iterator, Set
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import chain
 from pathlib import Path
 from typing import Any, Literal
 
-from gpt1_jax.data.delimited import Header, read_header, read_rows
-from gpt1_jax.data.text import encoding_of, first_bytes, open_text
+from gpt1_jax.data.delimited import Dialect, choose_dialect, split_rows
+from gpt1_jax.data.header import Cells, Header, data_rows, find_header
+from gpt1_jax.data.spreadsheet import sheet_rows
+from gpt1_jax.data.text import encoding_of, first_bytes, open_bytes, open_text
 from gpt1_jax.errors import UserError
 
-Kind = Literal["text", "json", "parquet", "delimited"]
+Kind = Literal["text", "json", "parquet", "delimited", "sheet"]
 Place = int | str  # a line number, or words such as "row 3"
 Record = dict[str, Any]
 
@@ -21,6 +23,7 @@ KIND_BY_SUFFIX: dict[str, Kind] = {
     **dict.fromkeys([".json", ".jsonl", ".ndjson"], "json"),
     **dict.fromkeys([".parquet", ".pq"], "parquet"),
     **dict.fromkeys([".csv", ".tsv"], "delimited"),
+    **dict.fromkeys([".xlsx", ".xlsm"], "sheet"),
 }
 # An object's first key, alone or at the start of an array.
 JSON_START = re.compile(r'\s*(\[\s*)?\{\s*"(?:[^"\\\n]|\\.)*"\s*:')
@@ -31,20 +34,31 @@ class DataFile:
     path: Path
     kind: Kind
     encoding: str | None = None  # Parquet has none
-    header: Header | None = None  # of a delimited file
+    dialect: Dialect | None = None
+    header: Header | None = None  # of a delimited file or a sheet
 
-    def as_delimited(self, names: Set[str], numbered: bool = False) -> "DataFile":
-        """The same file as rows of cells. `read_header` explains the two hints."""
-        header = read_header(self.path, self.encoding, names, numbered)
-        return DataFile(self.path, "delimited", self.encoding, header)
+    def with_header(self, names: Set[str], numbered: bool = False) -> "DataFile":
+        """The same file as rows of cells. `find_header` explains the two hints."""
+        file, is_sheet = self, self.kind == "sheet"
+        if not is_sheet:
+            dialect = choose_dialect(self.path, self.encoding, names)
+            file = replace(self, kind="delimited", dialect=dialect)
+        return replace(file, header=find_header(self.path, file.grid, names, numbered, is_sheet))
+
+    def grid(self) -> Iterator[tuple[int, Cells]]:
+        if self.dialect:
+            return split_rows(self.path, self.encoding, self.dialect)
+        # A sheet's rows end at their last filled cell.
+        width = len(self.header.columns) if self.header else 0
+        return ((n, row + [None] * (width - len(row))) for n, row in sheet_rows(self.path))
 
     def records(self, columns: list[str] | None = None) -> Iterator[tuple[Place, Record]]:
         """Each record and its place. A Parquet file reads only `columns`, if they are given."""
         if self.header:
-            rows = read_rows(self.path, self.encoding, self.header)
-            yield from ((number, dict(zip(self.header.columns, row))) for number, row in rows)
+            rows, names = data_rows(self.path, self.grid, self.header), self.header.columns
+            yield from ((n, dict.fromkeys(names) | dict(zip(names, row))) for n, row in rows if row)
         elif self.kind == "parquet":
-            with _open_parquet(self.path) as table:
+            with open_parquet(self.path) as table:
                 batches = table.iter_batches(256, columns=columns)
                 yield from _numbered(self.path, (r for b in batches for r in b.to_pylist()))
         else:
@@ -57,6 +71,8 @@ def identify(path: Path, encoding: str | None = None) -> DataFile:
     kind = KIND_BY_SUFFIX.get(suffix_of(path), "text")
     if kind == "parquet" or first_bytes(path, 5) == b"PAR1\x15":
         return DataFile(path, "parquet")
+    if kind == "sheet":
+        return DataFile(path, kind)
     encoding = encoding_of(path, encoding)
     with open_text(path, encoding) as file:
         return DataFile(path, "json" if JSON_START.match(file.read(4096)) else kind, encoding)
@@ -66,7 +82,7 @@ def suffix_of(path: Path) -> str:
     return Path(path.name.lower().removesuffix(".gz")).suffix
 
 
-def describe_place(path: Path, place: Place) -> str:
+def describe_place(path: object, place: Place) -> str:
     return f"{path}, {f'line {place}' if isinstance(place, int) else place}"
 
 
@@ -104,11 +120,11 @@ def _as_record(value: Any, path: Path, place: Place) -> Record:
 
 
 @contextmanager
-def _open_parquet(path: Path) -> Iterator[Any]:
+def open_parquet(path: Path) -> Iterator[Any]:
     import pyarrow.parquet  # slow to import, and few runs need it
 
     try:
-        with pyarrow.parquet.ParquetFile(path, buffer_size=1 << 20, pre_buffer=False) as file:
-            yield file
+        with open_bytes(path) as file:
+            yield pyarrow.parquet.ParquetFile(file, buffer_size=1 << 20, pre_buffer=False)
     except (OSError, pyarrow.ArrowException) as error:
         raise UserError(f"Cannot read {path} as Parquet: {error}") from error

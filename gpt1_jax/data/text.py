@@ -4,12 +4,17 @@ import codecs
 import gzip
 import io
 import logging
+import os
 import re
+import shutil
+import sys
+import tempfile
 import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import cached_property
 from pathlib import Path
-from typing import BinaryIO, TextIO
+from typing import IO, BinaryIO, TextIO
 
 from gpt1_jax.errors import UserError, require
 
@@ -23,13 +28,32 @@ class BinaryFile(UserError):
     pass
 
 
+class StandardInput(type(Path())):  # type: ignore[misc]
+    """Standard input as a file that can be read several times.
+
+    It is kept in a file with no name, so that no copy outlasts the process.
+    """
+
+    def open(self, mode: str = "rb") -> BinaryIO:
+        self._copy.seek(0)
+        return os.fdopen(os.dup(self._copy.fileno()), "rb")
+
+    @cached_property
+    def _copy(self) -> IO[bytes]:
+        copy = tempfile.TemporaryFile(buffering=0)  # noqa: SIM115
+        shutil.copyfileobj(sys.stdin.buffer, copy)
+        return copy
+
+
 @contextmanager
-def open_text(path: Path, encoding: str | None = None) -> Iterator[TextIO]:
-    """Open a text file, gzipped or not, with no BOM and with "\\n" line ends."""
+def open_text(
+    path: Path, encoding: str | None = None, newline: str | None = None
+) -> Iterator[TextIO]:
+    """Opens a text file, gzipped or not, with no BOM. `newline` is as for `open`."""
     encoding = encoding or encoding_of(path)
     try:
-        with _open_bytes(path) as raw:
-            text = io.TextIOWrapper(raw, encoding)
+        with open_bytes(path) as raw:
+            text = io.TextIOWrapper(raw, encoding, newline=newline)
             if text.read(1) != "\ufeff":
                 text.seek(0)
             yield text
@@ -37,6 +61,14 @@ def open_text(path: Path, encoding: str | None = None) -> Iterator[TextIO]:
         raise UserError(
             f"{path} is not all {encoding} text ({error}). Name its encoding with --data.encoding."
         ) from error
+
+
+def read_lines(path: Path, encoding: str | None) -> Iterator[str]:
+    """Each line, ending in "\\n". A lone CR is text, unless the file ends its lines that way."""
+    with open_text(path, encoding, newline="") as file:
+        has_line_feeds = "\n" in re.sub(r'"[^"]*"', "", file.read(SAMPLE_BYTES))
+    with open_text(path, encoding, "\n" if has_line_feeds else None) as file:
+        yield from (line.rstrip("\r\n") + "\n" for line in file)
 
 
 def encoding_of(path: Path, named: str | None = None) -> str:
@@ -67,12 +99,12 @@ def encoding_of(path: Path, named: str | None = None) -> str:
 
 
 def first_bytes(path: Path, count: int | None = None) -> bytes:
-    with _open_bytes(path) as raw:
+    with open_bytes(path) as raw:
         return raw.read(count or SAMPLE_BYTES)
 
 
 @contextmanager
-def _open_bytes(path: Path) -> Iterator[BinaryIO]:
+def open_bytes(path: Path) -> Iterator[BinaryIO]:
     require(not path.is_fifo(), f"{path} is a pipe. Save its content to a file first.")
     try:
         with gzip.open(path) if path.suffix.lower() == ".gz" else path.open("rb") as raw:

@@ -1,12 +1,15 @@
 """Text to token ids and back, on a serialisable `tokenizers` pipeline."""
 
 import hashlib
+import json
 import logging
+import re
 import sys
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from functools import cached_property
 from itertools import chain
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import tokenizers
@@ -21,12 +24,19 @@ log = logging.getLogger(__name__)
 END, UNKNOWN = "<|endoftext|>", "<unk>"
 GPT1_NEWLINE = "\n</w>"
 TASK_TOKENS = ("<|start|>", "<|delimiter|>", "<|extract|>")
+RESERVED = (END, UNKNOWN, *TASK_TOKENS)
+MARKERS_FILE = "markers.json"
 
 Ids = NDArray[np.int32]
 
 
 class Tokenizer:
-    def __init__(self, pipeline: tokenizers.Tokenizer) -> None:
+    def __init__(
+        self, pipeline: tokenizers.Tokenizer, markers: Mapping[str, Any] | None = None
+    ) -> None:
+        """`markers` are for other people's models, under transformers' names: the `eos_token` if
+        it is not ours, a `bos_token` that starts a text, and `add_bos_token` if it always does.
+        """
         pipeline.encode_special_tokens = True  # "<unk>" in a user's text is five characters
         pipeline.no_padding()
         pipeline.no_truncation()
@@ -34,13 +44,19 @@ class Tokenizer:
         self.vocab_size: int = pipeline.get_vocab_size()
         added = pipeline.get_added_tokens_decoder()
         self.special_ids = {token.content: id_ for id_, token in added.items() if token.special}
+        self.markers = dict(markers or {})
         self.end_id = self.special_ids.get(END)
+        if "eos_token" in self.markers:
+            self.end_id = pipeline.token_to_id(self.markers["eos_token"])
+        self.start_id = pipeline.token_to_id(self.markers.get("bos_token", ""))
         self.unknown_id = self.special_ids.get(UNKNOWN)
 
     @classmethod
     def from_file(cls, path: Path) -> "Tokenizer":
         try:
-            return cls(tokenizers.Tokenizer.from_file(str(path)))
+            beside = path.with_name(MARKERS_FILE)
+            markers = json.loads(beside.read_bytes()) if beside.exists() else None
+            return cls(tokenizers.Tokenizer.from_str(path.read_text("utf-8-sig")), markers)
         except Exception as error:  # the library raises nothing narrower
             raise UserError(f"Cannot read the tokenizer {path}: {error}") from error
 
@@ -70,7 +86,7 @@ class Tokenizer:
             return self.with_characters(texts, TASK_TOKENS)
         pipeline = tokenizers.Tokenizer.from_str(self.to_json())
         pipeline.add_special_tokens(list(TASK_TOKENS))
-        return Tokenizer(pipeline)
+        return Tokenizer(pipeline, self.markers)
 
     def with_characters(self, texts: Iterable[str], special: Sequence[str] = ()) -> "Tokenizer":
         """A character tokenizer that also knows those of `texts`. Known ones keep their ids."""
@@ -80,6 +96,18 @@ class Tokenizer:
 
     def encode(self, text: str) -> list[int]:
         return self.encode_each([text])[0].tolist()
+
+    def encode_prompt(self, text: str) -> list[int]:
+        """In a prompt, the special tokens of other people's models are what they are there.
+
+        Ours stay text, so that nothing a user writes can end a text or pose as a task's marker.
+        """
+        theirs = [re.escape(token) for token in self.special_ids if token not in RESERVED]
+        if not theirs:
+            return self.encode(text)
+        parts = re.split(f"({'|'.join(sorted(theirs, key=len, reverse=True))})", text)
+        ids = [[self.special_ids[x]] if n % 2 else self.encode(x) for n, x in enumerate(parts)]
+        return list(chain.from_iterable(ids))
 
     def encode_each(self, texts: Sequence[str]) -> list[Ids]:
         try:
@@ -129,6 +157,11 @@ class Tokenizer:
         if separator is None:
             raise UserError(f"This tokenizer has no {END} token to separate documents with.")
         return separator
+
+    def files(self) -> dict[str, str]:
+        """The text of each file that `from_file` reads, by its name."""
+        markers = {MARKERS_FILE: json.dumps(self.markers)} if self.markers else {}
+        return markers | {"tokenizer.json": self.to_json()}
 
     def to_json(self) -> str:
         return self.pipeline.to_str()

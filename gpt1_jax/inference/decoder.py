@@ -1,6 +1,7 @@
 """Rows of growing token sequences over one KV cache: prefill, decode, and overflow."""
 
 from collections.abc import Sequence
+from functools import partial
 from typing import NamedTuple
 
 import jax
@@ -9,15 +10,28 @@ import numpy as np
 from jaxtyping import Array, Bool, Float, Int
 from numpy.typing import NDArray
 
+from gpt1_jax.config import ModelConfig
 from gpt1_jax.data.batching import round_up
 from gpt1_jax.inference.prompts import Framing
 from gpt1_jax.inference.sampling import Logits, Sampler
 from gpt1_jax.model.fast.backend import LOOPS_IN_GRAPH, QUICK_COMPILATION
 from gpt1_jax.model.functions import forward, to_logits
 from gpt1_jax.model.gpt import GPT, Cache, KeyValues, Visibility
+from gpt1_jax.runtime import host_memory
 
 MOST_STEPS = 128  # in one call to the device
 FEWEST_SLOTS, SHORTEST_PREFILL = 128, 16
+MOST_CACHE_BYTES = 2_500_000_000
+
+
+def cache_slots(config: ModelConfig, tokens: int) -> int:
+    return min(config.context, round_up(max(FEWEST_SLOTS, tokens - 1), bits=2))
+
+
+def rows_that_fit(config: ModelConfig, tokens: int) -> int:
+    """How many texts of this length may be decoded together. A cache is at times held twice."""
+    row_bytes = 8 * config.layers * config.width * cache_slots(config, tokens)
+    return max(1, min(MOST_CACHE_BYTES, host_memory() // 6) // row_bytes)
 
 
 class Cursor(NamedTuple):
@@ -41,8 +55,7 @@ class Decoder:
     ) -> None:
         self.network, self.params, self.banned = network, params, jax.device_put(framing.banned())
         self.context = framing.config.context
-        longest = max(map(len, prompts)) + new_tokens - 1
-        self.slots = min(self.context, round_up(max(FEWEST_SLOTS, longest), bits=2))
+        self.slots = cache_slots(framing.config, max(map(len, prompts)) + new_tokens)
         self.windows = [list(prompt) for prompt in prompts]  # the tokens that each row sees
         self.seen = np.zeros((len(prompts), len(self.banned)), bool)
         for row, prompt in enumerate(prompts):
@@ -110,7 +123,7 @@ class Decoder:
         self.cache = _prefill(self.network, self.params, ids, self.slots)
 
 
-@jax.jit(static_argnums=(0, 3), compiler_options=QUICK_COMPILATION)
+@partial(jax.jit, static_argnums=(0, 3), compiler_options=QUICK_COMPILATION)
 def _prefill(network: GPT, params: dict, ids: Int[Array, "B T"], slots: int) -> Cache:
     config = network.config
     empty = jnp.zeros((len(ids), config.heads, ids.shape[1], config.head_size), network.ops.dtype)
@@ -126,7 +139,9 @@ def _next_logits(network: GPT, params: dict, cache: Cache, cursor: Cursor) -> tu
     return cache, to_logits(network, params, hidden[:, 0])
 
 
-@jax.jit(static_argnums=0, donate_argnums=2, compiler_options=QUICK_COMPILATION | LOOPS_IN_GRAPH)
+@partial(
+    jax.jit, static_argnums=0, donate_argnums=2, compiler_options=QUICK_COMPILATION | LOOPS_IN_GRAPH
+)
 def _sample(
     network: GPT,
     params: dict,
@@ -155,7 +170,7 @@ def _sample(
     return cache, tokens, done
 
 
-@jax.jit(static_argnums=0, donate_argnums=2, compiler_options=QUICK_COMPILATION)
+@partial(jax.jit, static_argnums=0, donate_argnums=2, compiler_options=QUICK_COMPILATION)
 def _log_probs(
     network: GPT, params: dict, cache: Cache, cursor: Cursor, banned: Array, sampler: Sampler
 ) -> tuple[Cache, Logits]:

@@ -2,6 +2,8 @@
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
+from functools import partial
+from itertools import chain, pairwise
 from typing import Any
 
 import jax
@@ -29,6 +31,7 @@ class Evaluator:
     # To and from the devices. Training passes its own, which spread rows over all of them.
     place: Callable[[Batch], Batch] = jax.device_put
     fetch: Callable[[Any], NDArray] = np.asarray
+    on_items: Callable[[int], None] | None = None  # is told how many each batch has finished
 
     def total_loss(self, dataset: Dataset) -> tuple[float, int]:
         """The summed loss, and the number of tokens that it is over."""
@@ -71,23 +74,25 @@ class Evaluator:
         self, dataset: Dataset, function: Callable, *static: Task
     ) -> Iterator[tuple[list[RowItems], Batch, NDArray]]:
         """Each batch is started before the last one's result is read, so the device never waits."""
-        pending = None
-        for rows, batch in batches_in_order(dataset, self.slicing):
-            result = function(self.network, *static, self.params, self.place(batch))
-            if pending:
-                yield *pending[:2], self.fetch(pending[2])
-            pending = rows, batch, result
-        if pending:
-            yield *pending[:2], self.fetch(pending[2])
+        started = (
+            (rows, batch, function(self.network, *static, self.params, self.place(batch)))
+            for rows, batch in batches_in_order(dataset, self.slicing)
+        )
+        for this, _ in pairwise(chain(started, [None])):
+            assert this
+            rows, batch, result = this
+            yield rows, batch, self.fetch(result)
+            if self.on_items:
+                self.on_items(sum(map(len, rows)))
 
 
-@jax.jit(static_argnums=0, compiler_options=QUICK_COMPILATION)
+@partial(jax.jit, static_argnums=0, compiler_options=QUICK_COMPILATION)
 def _token_log_probs(network: GPT, params: dict, batch: Batch) -> jax.Array:
     hidden = losses.hidden_states(network, params, batch)
     return losses.target_log_probs(network, params, hidden, batch)
 
 
-@jax.jit(static_argnums=(0, 1), compiler_options=QUICK_COMPILATION)
+@partial(jax.jit, static_argnums=(0, 1), compiler_options=QUICK_COMPILATION)
 def _task_logits(network: GPT, task: Task, params: dict, batch: Batch) -> jax.Array:
     assert batch.labels
     hidden = losses.hidden_states(network, params, batch)

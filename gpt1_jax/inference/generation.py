@@ -8,7 +8,7 @@ from gpt1_jax.config.inference import Sampling
 from gpt1_jax.data.batching import round_up
 from gpt1_jax.errors import require
 from gpt1_jax.inference.beam_search import beam_search
-from gpt1_jax.inference.decoder import MOST_STEPS, Decoder
+from gpt1_jax.inference.decoder import MOST_STEPS, Decoder, rows_that_fit
 from gpt1_jax.inference.prompts import Continuation, Framing, random_streams
 from gpt1_jax.inference.sampling import Sampler
 from gpt1_jax.model.gpt import GPT
@@ -38,8 +38,10 @@ def generate_pieces(
     streams = random_streams(rows, options.seed)
     steps = 1 if eager else 8 if options.stop else MOST_STEPS
     by_length = sorted(range(len(rows)), key=lambda row: len(rows[row]))
-    for first in range(0, len(rows), MOST_ROWS):
-        group = by_length[first : first + MOST_ROWS]
+    longest = max(map(len, rows), default=0) + options.max_new_tokens
+    at_once = min(MOST_ROWS, round_up(rows_that_fit(framing.config, longest) + 1) // 2)
+    for first in range(0, len(rows), at_once):
+        group = by_length[first : first + at_once]
         starts, draws = [rows[row] for row in group], [streams[row] for row in group]
         for tokens in sample_ids(network, params, framing, starts, draws, options, steps):
             yield from ((row, texts[row].add(ids)) for row, ids in zip(group, tokens))
@@ -77,6 +79,12 @@ def search_ids(
     network: GPT, params: dict, framing: Framing, prompt: list[int], options: Sampling
 ) -> list[list[int]]:
     require(options.num_beams < framing.tokenizer.vocab_size, "num_beams exceeds the vocabulary.")
+    most = rows_that_fit(framing.config, len(prompt) + options.max_new_tokens)
+    require(
+        options.num_beams <= most,
+        f"At this length and on this machine, the limit is {most} beams, whose cache fills "
+        "gigabytes. Lower num_beams or max_new_tokens.",
+    )
     beams = [prompt] * options.num_beams
     decoder = Decoder(network, params, beams, options.max_new_tokens, framing)
     return beam_search(decoder, options, framing.end_id)

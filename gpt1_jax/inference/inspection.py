@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 import jax
@@ -12,7 +13,7 @@ from numpy.typing import NDArray
 
 from gpt1_jax.data.batching import padded_length
 from gpt1_jax.data.datasets import Example, Examples
-from gpt1_jax.data.tables.task_inputs import encode_rows
+from gpt1_jax.data.tables.task_inputs import Tally, encode_rows
 from gpt1_jax.data.tokenizer import Tokenizer
 from gpt1_jax.errors import require
 from gpt1_jax.inference.evaluator import Evaluator
@@ -66,7 +67,9 @@ def embed_texts(
     prefix = np.array(framing.prefix, np.int32)
     room, parts, owners = max(1, framing.config.context - len(prefix)), [], []
     cells = [[text.replace("\r\n", "\n")] for text in texts]
-    encoded = [ids for [ids] in encode_rows(cells, framing.tokenizer, "the texts")]
+    tally = Tally("the texts")
+    encoded = [ids for [ids] in encode_rows(cells, framing.tokenizer, tally)]
+    tally.report()
     for index, ids in enumerate(encoded):
         require(len(ids), f"Text {index + 1} is empty, so it has no hidden state.")
         for start in range(0, len(ids), room):
@@ -81,7 +84,7 @@ def embed_texts(
     return sums / np.array([len(ids) for ids in encoded], np.float32)[:, None]
 
 
-@jax.jit(static_argnums=0)
+@partial(jax.jit, static_argnums=0)
 def _inspect(network: GPT, params: dict, ids: Int[Array, " T"]) -> tuple[Array, ...]:
     attention: list[Array] = []
 

@@ -1,128 +1,168 @@
-"""Predictions and metrics for a table: from a fine-tuned head, or zero-shot as in the paper."""
+"""A table's scores, and a prediction for each of its rows. Predictions stream in chunks."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass, replace
+import logging
+from collections import defaultdict
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from gpt1_jax.config import Task, TaskConfig
-from gpt1_jax.config.inference import TableOptions
-from gpt1_jax.data.datasets import Example, Examples
-from gpt1_jax.data.tables import task_inputs
-from gpt1_jax.data.tables.known_tasks import known_task
-from gpt1_jax.data.tables.tasks import TableRow, describe_table, label_name, read_table_for
+from gpt1_jax.config import Task
+from gpt1_jax.config.wording import counted
+from gpt1_jax.data.header import Cells
+from gpt1_jax.data.records import Place
+from gpt1_jax.data.tables import tasks, writing
+from gpt1_jax.data.tables.columns import describe_columns
+from gpt1_jax.data.tables.opening import Data, is_path
+from gpt1_jax.data.tables.table import ABSENT, Entry, cells_of
+from gpt1_jax.data.tables.task_inputs import Tally
 from gpt1_jax.errors import require
-from gpt1_jax.inference.evaluator import Evaluator
-from gpt1_jax.inference.metrics import log_softmax, task_metrics
-from gpt1_jax.inference.prompts import Framing
+from gpt1_jax.inference import metrics
+from gpt1_jax.inference.table_scorer import TableScorer
 
-SENTIMENT_WORDS, SENTIMENT_SUFFIX = ("0=negative", "1=positive"), "very"  # the paper's, for SST-2
+log = logging.getLogger(__name__)
+
+CHUNK_ROWS = 2048
+
+Prediction = dict[str, Any]
+OnRows = Callable[[int, int], None]  # gets how many rows are done, and how many there are
 
 
-@dataclass(frozen=True)
-class ScoredTable:
-    """A table's rows, and the model's logits for each."""
+def evaluate_table(scorer: TableScorer, data: Data, on_rows: OnRows | None) -> metrics.Report:
+    reader = scorer.open(data, labelled=True)
+    table = reader.whole()
+    task = scorer.task_for(reader, table, labelled=True)
+    rows, tally = (
+        tasks.labelled_rows(task, table),
+        Tally(reader.name, scorer.framing.config.context),
+    )
+    logits = _counting(scorer, on_rows, len(rows)).logits(task, rows, tally)
+    tally.report()
+    report = metrics.task_metrics(task, logits, np.array([row.label for row in rows]))
+    log.info("%s", metrics.describe(report))
+    if doubt := metrics.doubt(report):
+        log.warning("%s", doubt)
+    return report
 
-    task: Task
-    rows: list[TableRow]
-    logits: NDArray
 
-    def metrics(self) -> dict[str, Any]:
-        labels = np.array([row.label for row in self.rows])
-        return task_metrics(self.task, self.logits, labels) | {"examples": len(self.rows)}
+class Predictions:
+    """Reads the whole table once as it is made, so that a bad row stops it before any work."""
 
-    def predictions(self) -> list[dict[str, Any]]:
+    def __init__(self, scorer: TableScorer, data: Data, on_rows: OnRows | None = None) -> None:
+        self.reader = reader = scorer.open(data, labelled=False)
+        table = reader.table(next(reader.chunks(CHUNK_ROWS), []))
+        self.task = scorer.task_for(reader, table, labelled=False)
+        columns = describe_columns(self.task, table, labelled=False)
+        log.info("%s: %s.", reader.name, "one text a line" if reader.is_lines else columns)
+
+        self.count = self.entries = self.longest_text = empty = 0
+        self.kinds: dict[Any, set[type]] = defaultdict(set)  # by the column's name or number
+        first_empty: list[Place] = []
+        for chunk in reader.chunks(CHUNK_ROWS):
+            table = reader.table(chunk)
+            rows = tasks.unlabelled_rows(self.task, table)
+            places = [at for at, row in zip(table.places, rows) if tasks.has_empty_text(row)]
+            first_empty, empty = first_empty or places, empty + len(places)
+            self.count, self.entries = self.count + len(rows), self.entries + len(chunk)
+            self._note_cells(chunk)
+        tasks.report_empty(reader.name, first_empty, empty)
+        if blank := self.entries - self.count:
+            log.info("No prediction is made for %s.", counted(blank, "blank row"))
+        self.scorer = _counting(scorer, on_rows, self.count)
+
+    def __iter__(self) -> Iterator[Prediction]:
+        return (each for _, found in self._chunks() for each in found)
+
+    def write(self, path: Path) -> None:
+        """The table as it came, blank rows in place, with the prediction and its probability."""
+        own = self.reader.columns or list(self.kinds)
+        kinds: list[Any] = [
+            self.kinds[key] for key in (range(len(own)) if self.reader.columns else own)
+        ]
+        if (schema := self.reader.arrow_schema) and schema.names == own and "questions" not in own:
+            kinds = list(schema.types)
+        added = {"prediction": {str}, "probability": {float}}
         if self.task.is_regression:
-            return [{"prediction": score} for score in self.logits[:, 0].tolist()]
-        results = []
-        for row, shares in zip(self.rows, np.exp(log_softmax(self.logits))):
-            count = len(self.task.classes or row.choices)
-            names = [label_name(self.task, row, index) for index in range(count)]
-            by_name = dict.fromkeys(names, 0.0)
-            for name, share in zip(names, shares.tolist()):  # two choices may read the same
-                by_name[name] += share
-            results.append({"prediction": names[shares.argmax()], "probabilities": by_name})
-        return results
+            added = {"prediction": {float}}
+        names = [*own, *writing.distinct([*own, *added])[len(own) :]]
+        outline = writing.Outline(names, [*kinds, *added.values()], self.entries, self.longest_text)
+
+        def with_predictions(chunk: list[Entry], found: list[Prediction]) -> Iterator[Cells]:
+            in_order = iter(found)
+            for _, row in chunk:
+                if row is None:
+                    yield [None] * len(names)
+                    continue
+                each = next(in_order)
+                share = [each["probabilities"][each["prediction"]]] if len(added) > 1 else []
+                yield [*cells_of(row, own), each["prediction"], *share]
+
+        writing.write_table(path, outline, ([*with_predictions(*x)] for x in self._chunks()))
+
+    def _chunks(self) -> Iterator[tuple[list[Entry], list[Prediction]]]:
+        tally, done = Tally(self.reader.name, self.scorer.framing.config.context), 0
+        for chunk in self.reader.chunks(CHUNK_ROWS):
+            table = self.reader.table(chunk)
+            rows = tasks.unlabelled_rows(self.task, table)
+            logits = self.scorer.logits(self.task, rows, tally)
+            yield (
+                chunk,
+                [
+                    _whence(place, number) | _prediction(self.task, row, scores)
+                    for number, (place, row, scores) in enumerate(
+                        zip(table.places, rows, logits), done + 1
+                    )
+                ],
+            )
+            done += len(rows)
+        tally.report()
+
+    def _note_cells(self, chunk: list[Entry]) -> None:
+        for _, row in chunk:
+            for key, cell in row.items() if isinstance(row, dict) else enumerate(row or ()):
+                kinds = self.kinds[key]
+                if cell is not None and cell is not ABSENT:
+                    kinds.add(str if isinstance(cell, int) and abs(cell) >= 2**63 else type(cell))
+                if isinstance(cell, str):
+                    self.longest_text = max(self.longest_text, len(cell))
 
 
-def score_table(
-    evaluator: Evaluator,
-    framing: Framing,
-    task: Task | None,
-    path: str,
-    options: TableOptions,
-    labelled: bool,
-) -> ScoredTable:
-    if task is None:
-        return _zero_shot(evaluator, framing, path, options, labelled)
+def require_other_file(data: Data, out: Path) -> None:
+    writing.require_writable(out)
+    source = Path(data).expanduser() if is_path(data) else None
     require(
-        not (options.label_words or options.suffix)
-        and (not options.task or known_task(options.task).shape == task.shape),
-        f"This model is fine-tuned for {task.shape}. Leave out --task and the zero-shot options.",
+        not (source and source.exists() and out.exists() and source.samefile(out)),
+        f"--out is the table that is being read, {out}. Choose another name.",
     )
-    require(task.choices or not options.choices, f"{task.shape} has no use for --choices.")
-    require(labelled or not options.label, "This model predicts without --label. Leave it out.")
-    columns = {name: getattr(options, name) for name in ("text", "choices", "label")}
-    task = replace(task, **{name: value for name, value in columns.items() if value})
-    rows = read_table_for(task, path, labelled=labelled, encoding=options.encoding)
-    context = framing.config.context
-    examples = task_inputs.task_examples(rows, task.shape, framing.tokenizer, context, path)
-    dataset = Examples(examples, is_task=True, fit_shapes=False)
-    return ScoredTable(task, rows, evaluator.task_logits(task, dataset))
 
 
-def _zero_shot(
-    evaluator: Evaluator, framing: Framing, path: str, options: TableOptions, labelled: bool
-) -> ScoredTable:
-    """A choice scores its mean log-probability, and a class that of its label word."""
-    require(options.task, "This model is not fine-tuned. To use it zero-shot, give --task.")
-    config = TaskConfig(
-        options.task, text=options.text, choices=options.choices, label=options.label
-    )
-    is_choice = known_task(options.task).shape == "multiple_choice"
-    task = describe_table(config, path, labelled=labelled and is_choice, encoding=options.encoding)
-    words, suffix = options.label_words, options.suffix
-    require(not (is_choice and words), "multiple_choice has no use for --label_words.")
-    if not is_choice:
-        require(
-            task.shape == "classification",
-            f"Zero-shot scoring does not cover {task.shape}. Run gpt1 finetune first.",
-        )
-        if not words and known_task(options.task) == known_task("sst2"):
-            words, suffix = SENTIMENT_WORDS, suffix or SENTIMENT_SUFFIX
-        require(len(words) > 1, "Give each class a word, as in --label_words 0=bad 1=good.")
-        task = replace(task, classes=tuple(word.partition("=")[0] for word in words))
-        if labelled:
-            described = describe_table(config, path, labelled=True, encoding=options.encoding)
-            task = replace(described, classes=task.classes)
-        words = tuple(word.rpartition("=")[2] for word in words)
-    rows = read_table_for(task, path, labelled=labelled, encoding=options.encoding)
-
-    texts = [f"{row.texts[0].strip()}{_spaced(suffix)}" for row in rows]
-    cells = [[text, *map(_spaced, row.choices or words)] for text, row in zip(texts, rows)]
-    examples = Examples(_continuations(cells, framing, path), fit_shapes=False)
-    logits = np.full((len(rows), examples.branches), -1e30)
-    for index, scores in enumerate(evaluator.branch_log_probs(examples)):
-        lengths = [len(branch) if is_choice else 1 for branch in examples.examples[index].branches]
-        logits[index, : len(scores)] = np.divide(scores, lengths)
-    return ScoredTable(task, rows, logits)
+def _whence(place: Place, number: int) -> dict[str, Any]:
+    """Where a table has no lines, its rows are counted instead. A folder's rows name their file."""
+    if isinstance(place, int):
+        return {"line": place}
+    return {"line": number} | ({} if place.startswith("row ") else {"file": place})
 
 
-def _continuations(cells: Sequence[Sequence[str]], framing: Framing, path: str) -> list[Example]:
-    examples, cut_rows = [], 0
-    for number, parts in enumerate(task_inputs.encode_rows(cells, framing.tokenizer, path), 1):
-        require(all(map(len, parts)), f"Example {number} of {path} has an empty text or choice.")
-        room = framing.config.context - len(framing.prefix)
-        kept = text, *choices = task_inputs.fit_choices(parts[0], parts[1:], room)
-        cut_rows += sum(map(len, kept)) < sum(map(len, parts))
-        examples.append(Example(np.append(framing.prefix, text).astype(np.int32), tuple(choices)))
-    task_inputs.report_cut(cut_rows, path, framing.config.context)
-    return examples
+def _prediction(task: Task, row: tasks.TableRow, logits: NDArray) -> Prediction:
+    if task.is_regression:
+        return {"prediction": logits[0].item()}
+    names, shares = tasks.label_names(task, row), np.exp(metrics.log_softmax(logits))
+    by_name = dict.fromkeys(names, 0.0)
+    for name, share in zip(names, shares.tolist()):  # two choices may read the same
+        by_name[name] += share
+    return {"prediction": names[shares.argmax()], "probabilities": by_name}
 
 
-def _spaced(text: str) -> str:
-    """Puts a space before a word, but none before a Chinese character."""
-    text = text.strip()
-    return f" {text}" if text and text[0] < "\u2e80" else text
+def _counting(scorer: TableScorer, on_rows: OnRows | None, total: int) -> TableScorer:
+    done = 0
+
+    def add(count: int) -> None:
+        nonlocal done
+        done += count
+        if on_rows:
+            on_rows(done, total)
+
+    return replace(scorer, evaluator=replace(scorer.evaluator, on_items=add))

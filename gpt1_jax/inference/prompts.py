@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from gpt1_jax.config import ModelConfig
-from gpt1_jax.data.tokenizer import Tokenizer
+from gpt1_jax.data.tokenizer import RESERVED, Tokenizer
 from gpt1_jax.errors import require
 
 
@@ -28,18 +28,24 @@ class Framing:
 
     @property
     def prefix(self) -> list[int]:
-        return [self.tokenizer.separator_id] if self.lines else []
+        if self.lines:
+            return [self.tokenizer.separator_id]
+        start_id = self.tokenizer.start_id
+        return (
+            [] if start_id is None or "add_bos_token" not in self.tokenizer.markers else [start_id]
+        )
 
     def banned(self) -> NDArray[np.bool_]:
-        """Which ids are never sampled: special ones but the end token, and rows with no token."""
+        """Which ids are never sampled: our special ones but the end, and rows with no token."""
         banned = np.arange(self.config.vocab_size) >= self.tokenizer.vocab_size
-        banned[[id_ for id_ in self.tokenizer.special_ids.values() if id_ != self.end_id]] = True
+        for token, id_ in self.tokenizer.special_ids.items():
+            banned[id_] = token in RESERVED and id_ != self.end_id
         return banned
 
     def encode_prompt(self, prompt: str) -> list[int]:
         prompt = prompt.replace("\r\n", "\n")
         self.tokenizer.require_known(prompt, "The prompt")
-        ids = self.prefix + self.tokenizer.encode(prompt) or self._opening()
+        ids = self.prefix + self.tokenizer.encode_prompt(prompt) or self._opening()
         require(
             len(ids) <= self.config.context,
             f"The prompt has {len(ids):,} tokens, and the model sees at most "
@@ -50,9 +56,11 @@ class Framing:
     def _opening(self) -> list[int]:
         """What a text starts from when there is no prompt.
 
-        That is a line break if possible, since training on running text may never have shown the
-        end token.
+        That is the model's start token, or else a line break if possible, since training on
+        running text may never have shown the end token.
         """
+        if self.tokenizer.start_id is not None:
+            return [self.tokenizer.start_id]
         newline = self.tokenizer.encode("\n")
         is_known = newline and self.tokenizer.unknown_id not in newline
         return newline if is_known else [self.tokenizer.separator_id]

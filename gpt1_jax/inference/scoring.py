@@ -2,7 +2,8 @@
 
 import logging
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from itertools import islice
 
 import numpy as np
 from numpy.typing import NDArray
@@ -16,15 +17,15 @@ from gpt1_jax.inference.prompts import Framing
 
 log = logging.getLogger(__name__)
 
+WINDOWS_AT_ONCE = 1 << 14
 
-def sliding_windows(ids: NDArray, given: int, context: int, stride: int) -> list[Example]:
+
+def sliding_windows(ids: NDArray, given: int, context: int, stride: int) -> Iterator[Example]:
     """Examples that predict `ids[given:]`, `stride` tokens at a time once the context is full."""
-    windows = []
     while given < len(ids):
         stop = min(len(ids), max(given + stride, context + 1))
-        windows.append(Example(ids[max(0, stop - 1 - context) : given], (ids[given:stop],)))
+        yield Example(ids[max(0, stop - 1 - context) : given], (ids[given:stop],))
         given = stop
-    return windows
 
 
 def score_texts(
@@ -41,7 +42,8 @@ def score_texts(
             not len(ids) == len(scored) == 1,
             f"{texts[index]!r} is one token, and nothing predicts a first token. Give a context.",
         )
-        own = sliding_windows(ids, max(1, len(ids) - len(scored)), context, max(1, context // 2))
+        first, stride = max(1, len(ids) - len(scored)), max(1, context // 2)
+        own = list(sliding_windows(ids, first, context, stride))
         windows += own
         owners += [index] * len(own)
     scores = np.zeros(len(texts))
@@ -65,12 +67,11 @@ def evaluate_corpus(evaluator: Evaluator, corpus: Corpus, context: int, stride: 
     require(len(split.tokens) > 1, "The text is too short to score: it has one token.")
     if corpus.val:
         log.info("Scoring the corpus's validation split.")
-    dataset: Dataset
+    datasets: Iterable[Dataset] = [text_dataset(split, context)]
     if stride and stride < context:
-        dataset = Examples(sliding_windows(split.tokens[:], 1, context, stride))
-    else:
-        dataset = text_dataset(split, context)
-    loss, tokens = evaluator.total_loss(dataset)
+        windows = sliding_windows(split.tokens[:], 1, context, stride)
+        datasets = map(Examples, iter(lambda: list(islice(windows, WINDOWS_AT_ONCE)), []))
+    loss, tokens = map(sum, zip(*map(evaluator.total_loss, datasets)))
     text_bytes = split.text_bytes
     if text_bytes and split.is_lines and split.ends is not None:
         text_bytes += len(split.ends)  # each line's end is predicted too

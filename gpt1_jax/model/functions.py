@@ -32,7 +32,7 @@ def to_logits(network: GPT, params: dict, hidden: Float[Array, "... D"]) -> Floa
     return network.apply({"params": params}, hidden, method="logits")  # type: ignore
 
 
-@jax.jit(static_argnums=0)
+@partial(jax.jit, static_argnums=0)
 def apply(network: GPT, params: dict, ids: Int[ArrayLike, "B T"]) -> Float[Array, "B T V"]:
     """Next-token logits at every position, without dropout."""
     return to_logits(network, params, forward(network, params, ids)[0])
@@ -94,7 +94,7 @@ def _shapes(network: GPT, task: Task | None) -> Shapes:
     return {name: x.shape for name, x in jax.eval_shape(partial(_init, network, task), 0).items()}
 
 
-@jax.jit(static_argnums=(0, 1, 2))
+@partial(jax.jit, static_argnums=(0, 1, 2))
 def _draw(network: GPT, task: Task | None, names: tuple[str, ...], seed: int) -> dict[str, Array]:
     """The compiler drops the forward pass that `init` makes, and every value not asked for."""
     weights = _init(network, task, seed)

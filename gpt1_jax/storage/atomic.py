@@ -1,9 +1,10 @@
 """Writes that are whole or absent, whenever the process dies."""
 
+import errno
 import os
 import shutil
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from filelock import FileLock
@@ -20,11 +21,16 @@ def replacing(path: Path) -> Iterator[Path]:
     place = path if path.is_dir() else path.parent
     place.mkdir(parents=True, exist_ok=True)
     partial, lock = (place / f".{path.name}.{end}" for end in ("partial", "lock"))
+    if not os.access(place, os.W_OK):
+        raise PermissionError(errno.EACCES, os.strerror(errno.EACCES), str(place))
     with FileLock(lock):
         try:
             remove(partial)  # what a killed process left
+            mode = _mode_for(path, partial)
             yield partial
             for file in filter(Path.is_file, [partial, *partial.rglob("*")]):
+                with suppress(OSError):  # some file systems have no modes
+                    file.chmod(mode)  # safetensors makes its files private
                 with file.open("rb+") as written:
                     os.fsync(written.fileno())
             if place == path:
@@ -34,7 +40,16 @@ def replacing(path: Path) -> Iterator[Path]:
                 partial.replace(path)
         finally:
             remove(partial)
-            lock.unlink(missing_ok=True)
+            with suppress(OSError):  # Windows cannot while it is held, and removes it on release
+                lock.unlink()
+
+
+def _mode_for(path: Path, scratch: Path) -> int:
+    """The mode of the file that is being replaced, or else what the umask gives a new one."""
+    scratch.touch()
+    mode = (path if path.is_file() else scratch).stat().st_mode
+    scratch.unlink()
+    return mode & 0o777
 
 
 def is_vacant(folder: Path) -> bool:

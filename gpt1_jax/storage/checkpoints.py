@@ -3,6 +3,7 @@
 import json
 import logging
 import zlib
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -36,7 +37,8 @@ class Checkpoints:
             _checkpointer().save(partial, arrays)
             files = [file for file in partial.rglob("*") if file.is_file()]
             checksums = {file.relative_to(partial).as_posix(): _checksum(file) for file in files}
-            (partial / MANIFEST).write_text(json.dumps({"arrays": [*arrays], "crc32": checksums}))
+            manifest = json.dumps({"arrays": [*arrays], "crc32": checksums})
+            (partial / MANIFEST).write_text(manifest, encoding="utf-8")
 
     def read(self, step: int, prefix: str = "") -> Arrays:
         """The arrays whose names start with `prefix`."""
@@ -51,11 +53,18 @@ class Checkpoints:
             if (path / "ocdbt.process_0").exists() and not (path / "manifest.ocdbt").exists():
                 raise ValueError("it has no index of its arrays")
             names = [name for name in manifest["arrays"] if name.startswith(prefix)]
-        except (FileNotFoundError, ValueError, KeyError) as error:
+            as_numpy = dict.fromkeys(names, ocp.RestoreArgs(restore_type=np.ndarray))
+            wanted = ocp.args.PyTreeRestore(dict.fromkeys(names, 0), as_numpy, partial_restore=True)
+        except (FileNotFoundError, ValueError, KeyError, TypeError) as error:
             raise DamagedCheckpoint(f"The checkpoint {path} is damaged: {error}.") from error
-        as_numpy = dict.fromkeys(names, ocp.RestoreArgs(restore_type=np.ndarray))
-        wanted = ocp.args.PyTreeRestore(dict.fromkeys(names, 0), as_numpy, partial_restore=True)
-        return _checkpointer().restore(path, args=wanted)
+        try:
+            arrays = _checkpointer().restore(path, args=wanted)
+        except Exception:
+            if path.exists():
+                raise
+        if not path.exists():  # Orbax may have failed, or have filled in what it did not find
+            raise DamagedCheckpoint(f"The checkpoint {path} was removed as it was being read.")
+        return arrays
 
     def read_weights(self, step: int) -> Weights:
         return weights_in(self.read(step, "params."))
@@ -68,7 +77,8 @@ class Checkpoints:
         """Keep the best and the two newest."""
         for step in self.steps()[:-2]:
             if step != best:  # renamed first, so that no half-deleted checkpoint is ever seen
-                (self.folder / str(step)).rename(self.folder / f".{step}.old")
+                with suppress(PermissionError):  # on Windows, while another process reads it
+                    (self.folder / str(step)).rename(self.folder / f".{step}.old")
         self._clear_leftovers()
 
     def _clear_leftovers(self) -> None:

@@ -1,8 +1,10 @@
 """A run's folder: its settings, its metrics and its weights. docs/formats.md describes it."""
 
+import itertools
 import json
 import logging
 import os
+import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -14,7 +16,7 @@ import yaml
 
 from gpt1_jax.config import Config, ModelConfig, Task, dotted, nested
 from gpt1_jax.config.parameters import Weights
-from gpt1_jax.data.tokenizer import Tokenizer
+from gpt1_jax.data.tokenizer import MARKERS_FILE, Tokenizer
 from gpt1_jax.errors import UserError, require
 from gpt1_jax.storage.atomic import replacing
 from gpt1_jax.storage.checkpoints import Checkpoints, DamagedCheckpoint
@@ -30,6 +32,9 @@ log = logging.getLogger(__name__)
 
 FORMAT = 2
 LOCK, METRICS = ".lock", "metrics.jsonl"
+# What a run writes: its results, and the files that say what it is.
+OUR_FILES = (WEIGHTS_FILE, "checkpoints", "tensorboard", "loss.png", METRICS)
+DESCRIPTION_FILES = (MARKERS_FILE, "tokenizer.json", "config.yaml")
 # Changing these continues a run. Files count by their content, under `run.fingerprints`.
 FREE_KEYS = (
     *("train.steps", "train.epochs", "train.patience", "train.eval_every"),
@@ -99,7 +104,17 @@ class RunFolder:
         return self.path / WEIGHTS_FILE
 
     def exists(self) -> bool:
-        return self._read_settings() is not None
+        is_described = self._read_settings() is not None
+        require(
+            is_described or not (self._metrics.exists() and any(self.checkpoints.steps())),
+            f"{self.path / 'config.yaml'} is missing or damaged, and the run cannot be opened "
+            "without it. Put it back, or choose another folder.",
+        )
+        return is_described
+
+    def has_progress(self) -> bool:
+        """Whether there is anything that a new start would lose."""
+        return self.has_weights() or (self._metrics.exists() and self._metrics.stat().st_size > 0)
 
     def has_weights(self) -> bool:
         return self.weights_file.exists() or any(self.checkpoints.folder.glob("[0-9]*"))
@@ -125,18 +140,26 @@ class RunFolder:
         return self.settings()["run"].get("precisions", {"cpu": "float32"})  # as in format 1
 
     def require_usable(self, settings: dict[str, Any]) -> None:
-        """Refuse a folder that holds anything but this very run, or a start that failed."""
+        """Refuses a folder that holds anything but this very run, or a start that failed."""
+        require(
+            not any("\udc80" <= char <= "\udcff" for char in str(self.path.resolve())),
+            f"The name {self.path.resolve()} is not text in this system's locale, so no checkpoint "
+            "could be saved there. Set PYTHONUTF8=1, or choose a name in ASCII.",
+        )
         names = {file.name for file in self.path.glob("*")}
-        # A copy of a run's config.yaml makes no run. The lock and the log, made first, do.
-        if self.exists() and (self.has_weights() or names & {LOCK, METRICS}):
-            changes = [
-                f"\n  {key.removeprefix('run.')}: {old} there, {new} now"
-                for key, (old, new) in differences(self.settings(), settings).items()
-            ]
+        if self._is_started():
+            stored = self.settings()
+            changes = differences(stored, settings)
+            if bool(stored["run"]["task"]) != bool(settings["run"]["task"]):
+                what = "it is a fine-tuning" if stored["run"]["task"] else "it is a pretraining"
+            else:
+                what = "; ".join(
+                    f"{key.removeprefix('run.')}: {old} there, {new} now"
+                    for key, (old, new) in changes.items()
+                )
             require(
                 not changes or not (self.has_weights() or best_validation(self.records())),
-                f"{self.path} holds a different run:{''.join(changes)}\n"
-                f"Choose another --out. To start from its weights, add --init {self.path}.",
+                f"{self.path} holds a different run ({what}). {self.advice(settings)}",
             )
         else:
             ours = {LOCK, ".config.yaml.lock", ".config.yaml.partial"}
@@ -146,38 +169,75 @@ class RunFolder:
                 f"{self.path} holds other files, and is left as it is. Choose another --out.",
             )
 
+    def advice(self, settings: dict[str, Any]) -> str:
+        """What to do about a run that is in the way of the one with these settings."""
+        if self.is_source_of(settings["init"]):
+            return "It is the model that this run starts from, so choose another --out."
+        return "Choose another --out, or add --fresh to move that run aside and start again."
+
+    def is_source_of(self, model: str | None) -> bool:
+        return bool(model) and Path(str(model)).expanduser().resolve() == self.path.resolve()
+
+    def move_aside(self) -> Path | None:
+        """Makes room for a new run, and returns where the old one now is. Nothing is deleted.
+
+        Only our own files move, as the user's may be the very text that is to be trained on.
+        """
+        if not (self._is_started() and self.has_progress()):
+            return None
+        path = self.path.resolve()
+        options = (path.with_name(f"{path.name}.old{n}") for n in itertools.count(1))
+        aside = next(option for option in options if not option.exists())
+        with self._lock():
+            described = [path / name for name in DESCRIPTION_FILES if (path / name).exists()]
+            aside.mkdir()
+            for file in described:  # copied first, so that both folders open if this is killed
+                shutil.copy2(file, aside)
+            for name in filter(lambda name: (path / name).exists(), OUR_FILES):
+                shutil.move(path / name, aside)
+            self._metrics.touch()  # this is now a run that has yet to start, which any may replace
+        return aside
+
     @contextmanager
     def claim(self, settings: dict[str, Any], tokenizer: Tokenizer) -> Iterator[None]:
         """Create or reopen the run, and keep other processes out of it."""
         self.require_usable(settings)
         self.path.mkdir(parents=True, exist_ok=True)
-        try:
-            lock = filelock.FileLock(self.path / LOCK).acquire(blocking=False)
-        except filelock.Timeout:
-            raise UserError(
-                f"Another process is training in {self.path}. Stop it, or choose another --out."
-            ) from None
-        with lock:
+        with self._lock():
             self._metrics.touch()
-            if self.exists() and not differences(stored := self.settings(), settings):
+            if self.has_weights() and not differences(stored := self.settings(), settings):
                 # The format also tells how the run reads its files, so it stays.
                 settings["run"]["format"] = stored["run"]["format"]
             if self._read_settings() != settings:
                 text = yaml.safe_dump(settings, sort_keys=False, allow_unicode=True)
                 self._write("config.yaml", text)
-            self._write("tokenizer.json", tokenizer.to_json())
+            if not self.has_weights():
+                (self.path / MARKERS_FILE).unlink(missing_ok=True)
+            for name, text in tokenizer.files().items():
+                self._write(name, text)
             yield
 
     def records(self) -> list[StepLog]:
-        text = self._metrics.read_text() if self._metrics.exists() else ""
-        return [json.loads(line) for line in text.split("\n")[:-1]]  # the whole lines
+        lines = self._metrics.read_bytes().split(b"\n") if self._metrics.exists() else []
+        records = []
+        for number, line in enumerate(lines[:-1], 1):  # the last may be only half written
+            try:
+                records += [json.loads(line)] if line.strip() else []
+                if records and not {"step", "loss"} <= records[-1].keys():
+                    raise ValueError
+            except (ValueError, AttributeError):
+                raise UserError(
+                    f"{self._metrics}, line {number} is damaged. Delete that line, and the run "
+                    "goes on."
+                ) from None
+        return records
 
     def add_records(self, records: list[StepLog]) -> None:
-        with self._metrics.open("a") as file:
+        with self._metrics.open("a", encoding="utf-8", newline="\n") as file:
             file.writelines(json.dumps(record) + "\n" for record in records)
 
     def sync_records(self) -> None:
-        with self._metrics.open("a") as file:
+        with self._metrics.open("a", encoding="utf-8", newline="\n") as file:
             os.fsync(file.fileno())
 
     def keep_records(self, records: list[StepLog]) -> None:
@@ -185,15 +245,17 @@ class RunFolder:
 
     def best_checkpoint(self) -> tuple[StepLog, Weights]:
         """The log entry and the weights of the best whole checkpoint, or else of the latest."""
-        logged = {record["step"]: record for record in self.records()}
-        kept = [logged.get(step, {"step": step}) for step in self.checkpoints.steps()]
-        while kept:
-            best = best_or_latest(kept)
+        damaged: set[int] = set()
+        # A run that is training may prune the checkpoint in hand, so they are listed each time.
+        while steps := [step for step in self.checkpoints.steps() if step not in damaged]:
+            logged = {record["step"]: record for record in self.records()}
+            best = best_or_latest([logged.get(step, {"step": step}) for step in steps])
             try:
                 return best, self.checkpoints.read_weights(best["step"])
             except DamagedCheckpoint as error:
-                log.warning("%s Taking the next best.", error)
-                kept.remove(best)
+                if best["step"] in self.checkpoints.steps():
+                    log.warning("%s Taking the next best.", error)
+                    damaged.add(best["step"])
         raise UserError(f"{self.path} has no whole checkpoint yet. Let it train for longer.")
 
     def published(self) -> StepLog | None:
@@ -232,6 +294,19 @@ class RunFolder:
     @property
     def _metrics(self) -> Path:
         return self.path / METRICS
+
+    def _is_started(self) -> bool:
+        """A copy of a run's config.yaml makes no run. The lock and the log, made first, do."""
+        has_begun = (self.path / LOCK).exists() or self._metrics.exists() or self.has_weights()
+        return self.exists() and has_begun
+
+    def _lock(self) -> Any:
+        try:
+            return filelock.FileLock(self.path / LOCK).acquire(blocking=False)
+        except filelock.Timeout:
+            raise UserError(
+                f"Another process is training in {self.path}. Stop it, or choose another --out."
+            ) from None
 
     def _write(self, name: str, text: str) -> None:
         with replacing(self.path / name) as partial:

@@ -14,18 +14,18 @@ FREQUENCY_BIAS = 0.5  # anything from 0.3 to 1 works as well
 
 def first_weights(setup: RunSetup) -> Weights:
     """Weights come from the base model where it has them, and else from the network's `init`."""
-    config, base = setup.config, {}
+    config, start = setup.config, {}
     if setup.read_base:
         stored = setup.read_base()
-        base = stored.weights
+        start = stored.weights
         if not stored.network:  # what a damaged file lacks must not be filled in at random
-            check_shapes(base, parameter_shapes(GPT(stored.config)), config.init)
-    # A head belongs to its task, so another run does not inherit it.
-    start = {name: weight for name, weight in base.items() if not name.startswith("task_head")}
+            check_shapes(start, parameter_shapes(GPT(stored.config)), config.init)
+        if not (setup.task and stored.task and stored.task.has_head_of(setup.task)):
+            start = {name: x for name, x in start.items() if not name.startswith("task_head")}
     network = (setup.own.network or GPT)(config.model)
     weights = initial_weights(network, config.train.seed, setup.task, start)
     report_unused(start, weights, config.init)
-    if setup.counts and config.train.frequency_init and not base:
+    if setup.counts and config.train.frequency_init and not setup.read_base:
         _start_at_frequencies(weights, config.model, setup.counts.shares)
     return weights
 

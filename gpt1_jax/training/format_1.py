@@ -4,18 +4,24 @@ This is what a command meant when such a run began. Stored runs rely on it, so i
 """
 
 import glob
+from collections.abc import Iterator
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from gpt1_jax.config import Config, DataConfig
+import numpy as np
+
+from gpt1_jax.config import Config, DataConfig, Task
 from gpt1_jax.config.loading import load_config
 from gpt1_jax.data.corpus.files import find_files
 from gpt1_jax.data.corpus.sources import Source, Sources, without_overlap
 from gpt1_jax.data.records import KIND_BY_SUFFIX, DataFile, suffix_of
+from gpt1_jax.data.tables.holding_out import held_out_count
+from gpt1_jax.data.tables.tasks import TableRow, read_table_for
 from gpt1_jax.data.text import first_bytes, is_utf8
 from gpt1_jax.errors import UserError
 from gpt1_jax.storage.run_folder import FORMAT_1_SETTINGS, differences, run_settings
-from gpt1_jax.training.resuming import sets_length, stored_runs
+from gpt1_jax.training.resuming import sets_length
 
 
 def as_started(config: Config, stored: dict[str, Any]) -> Config | None:
@@ -27,6 +33,8 @@ def as_started(config: Config, stored: dict[str, Any]) -> Config | None:
         except UserError:
             return None
     config = config.changed({k: v for k, v in FORMAT_1_SETTINGS.items() if k not in given})
+    if not config.out and config.init != stored["init"]:
+        return None
     train, old = config.train, stored["train"]
     is_other_length = (train.steps, train.epochs) != (old["steps"], old["epochs"])
     if config.data.column != stored["data"]["column"] or (
@@ -57,16 +65,42 @@ def sources(config: DataConfig) -> Sources:
     return {split: list(map(source, paths)) for split, paths in files.items()}
 
 
-def table_encoding(config: Config) -> str | None:
-    """What a stored run of this table took it for, where today's guess might be unsure."""
-    for _, stored in stored_runs(config):
-        if stored["run"]["format"] == 1 and stored["task"]["train"] == config.task.train:
-            paths = [
-                Path(name).expanduser() for name in (config.task.train, config.task.val) if name
-            ]
-            encodings = {_encoding_of(path) for path in paths if path.is_file()}
-            return min(filter(None, encodings - {"utf-8"}), default=None)
-    return None
+def may_be_finetuning_of(config: Config, stored: dict[str, Any]) -> bool:
+    """Its fingerprint of the first weights was a sample, so the model's name has to agree too."""
+    unlike = differences(stored, run_settings(config))
+    return (
+        stored["run"]["format"] == 1
+        and bool(stored["run"]["task"])
+        and bool(config.out or config.init == stored["init"])
+        and all(key.startswith(("run.", "model.")) for key in unlike)
+    )
+
+
+def table_readings(config: Config, task: Task) -> Iterator[tuple[list[TableRow], list[TableRow]]]:
+    """The training and validation rows. In CSV, a lone CR was read as a line break."""
+
+    def read(name: str | None) -> list[TableRow]:
+        path = Path(name or "").expanduser()
+        is_text = path.is_file() and KIND_BY_SUFFIX.get(suffix_of(path)) != "parquet"
+        encoding = config.data.encoding or (_encoding_of(path) if is_text else None)
+        return read_table_for(task, name, encoding) if name else []
+
+    def without_cr(rows: list[TableRow]) -> list[TableRow]:
+        def mended(cells: tuple[str, ...]) -> tuple[str, ...]:
+            return tuple(cell.replace("\r", "\n") for cell in cells)
+
+        return [replace(x, texts=mended(x.texts), choices=mended(x.choices)) for x in rows]
+
+    train, val = read(config.task.train), read(config.task.val)
+    yield train, val
+    yield without_cr(train), without_cr(val)
+
+
+def hold_out(rows: list[TableRow], config: DataConfig) -> tuple[list[TableRow], list[TableRow]]:
+    """Rows were held out at random, whatever their texts and classes."""
+    count = held_out_count(len(rows), config.val_fraction)
+    shuffled = [rows[index] for index in np.random.default_rng(0).permutation(len(rows))]
+    return shuffled[count:], shuffled[:count]
 
 
 def _files(name: str) -> list[Path]:

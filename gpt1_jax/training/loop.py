@@ -29,9 +29,27 @@ log = logging.getLogger(__name__)
 
 OnStep = Callable[[StepLog, int], None]  # gets each step's metrics, and the run's length
 
+MOST_STEPS = 10_000_000  # because the log of every step is held in memory
 RATE_STEPS = 20  # that tokens_per_s is averaged over
 MOST_SECONDS_UNSAVED = 600
 STEPS_BETWEEN_AGREEMENTS = 10  # of several hosts, on whether to save or stop
+
+
+def started_afresh(set_up: Callable[[], RunSetup]) -> RunSetup:
+    """Moves aside every run that `set_up` would resume, or that is in its way."""
+    while True:
+        setup = set_up()
+        folder = setup.folder("jax")
+        require(
+            not folder.is_source_of(setup.config.init),
+            f"{folder.path} is the model that this run starts from. Choose another --out.",
+        )
+        wait_for_all_hosts()
+        if is_first_host() and (aside := folder.move_aside()):
+            log.warning("Moved the earlier run to %s", aside)
+        wait_for_all_hosts()
+        if not setup.is_resumed:
+            return setup
 
 
 def run_training(setup: RunSetup, on_step: OnStep, started: float = 0) -> tuple[Path, str]:
@@ -43,13 +61,18 @@ def run_training(setup: RunSetup, on_step: OnStep, started: float = 0) -> tuple[
     folder.require_usable(setup.settings("jax"))
     earlier = folder.precisions() if folder.has_weights() else {}
     placement = place_run(setup.config, setup.train.length, setup.own.network, setup.task, earlier)
-    _require_no_model_lost(folder, bool(folder.checkpoints.steps()))
+    _require_no_model_lost(setup, folder, bool(folder.checkpoints.steps()))
     reached = max(folder.checkpoints.steps(), default=0)
+    require(
+        reached or setup.steps <= MOST_STEPS,
+        f"This run would have {setup.steps:,} steps, and the limit is {MOST_STEPS:,}. Shorten it, "
+        "or raise train.batch_size.",
+    )
     runner = timed_runner(setup, placement, started) if setup.is_timed else None
     setup = runner.setup if runner else setup
     require(
         reached <= setup.steps,
-        f"{folder.path} is already at step {reached:,}. For a shorter run, choose another --out.",
+        f"{folder.path} is already at step {reached:,}. {folder.advice(setup.settings('jax'))}",
     )
     wait_for_all_hosts()  # all have looked at the folder before the first changes it
     settings = setup.settings("jax")
@@ -59,17 +82,17 @@ def run_training(setup: RunSetup, on_step: OnStep, started: float = 0) -> tuple[
         steps = counted(setup.steps, "step")
         log.info("%s of %d, in %s", steps, setup.config.train.batch_size, folder.path)
         checkpoint = newest_checkpoint(folder)
-        _require_no_model_lost(folder, checkpoint is not None)
+        _require_no_model_lost(setup, folder, checkpoint is not None)
         if checkpoint or not runner:
             runner = StepRunner(setup, placement, checkpoint)
         return folder.path, Trainer(runner, folder, on_step).run()
 
 
-def _require_no_model_lost(folder: RunFolder, can_resume: bool) -> None:
+def _require_no_model_lost(setup: RunSetup, folder: RunFolder, can_resume: bool) -> None:
     require(
         can_resume or not folder.weights_file.exists(),
         f"{folder.path} holds a finished model and no whole checkpoint to go on from. "
-        f"Choose another --out. To start from its weights, add --init {folder.path}.",
+        f"{folder.advice(setup.settings('jax'))}",
     )
 
 

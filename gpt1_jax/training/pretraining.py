@@ -53,7 +53,9 @@ def set_up_pretraining(
 
     def resumed(setup: RunSetup, folder: RunFolder, stored: dict[str, Any]) -> RunSetup:
         config = replace(setup.config, out=str(folder.path))
-        return replace(setup, config=config, request=stored["run"].get("request"), own=own)
+        return replace(
+            setup, config=config, request=stored["run"].get("request"), is_resumed=True, own=own
+        )
 
     runs = [] if own and not config.out else resuming.stored_runs(config)
     for folder, stored in runs:
@@ -114,7 +116,8 @@ def _format_1_setup(
     if base or all(getattr(data, k) == stored["data"][k] for k in ("tokenizer", "vocab_size")):
         tokenizer = Tokenizer.from_file(folder.path / "tokenizer.json")
     sources = None if is_tokenized(data) else format_1.sources(data)
-    return _setup(config, base, _open(config, base, sources, tokenizer))
+    setup = _setup(config, base, _open(config, base, sources, tokenizer))
+    return replace(setup, fingerprints=setup.fingerprints | weights_fingerprint(base, sampled=True))
 
 
 def _open(

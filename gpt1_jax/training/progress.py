@@ -50,6 +50,15 @@ class Display(logging.Handler):
             print(f"\r{line:{self.drawn}}", end="" if line else "\r", file=_stream(), flush=True)
             self.drawn = len(line)
 
+    def count_rows(self, done: int, total: int) -> None:
+        now, redraws = time.monotonic(), _in_notebook() or _stream().isatty()
+        self.first = first, started = self.first or (done, now)
+        pause = SECONDS_BETWEEN_FRAMES if redraws else SECONDS_BETWEEN_LINES
+        if first < done < total and now - self.shown_at >= pause:
+            self.shown_at, left = now, (total - done) * (now - started) / (done - first)
+            line = f"row {done:,}/{total:,}  {duration(left)} left"
+            self.draw(f"{_bar(done, total)} {line}") if redraws else self.say(line)
+
     def __call__(self, record: dict[str, Any], steps: int) -> None:
         step, now = record["step"], time.monotonic()
         self.first = first_step, started = self.first or (step, now)
@@ -66,7 +75,7 @@ class Display(logging.Handler):
         if scores:
             self.say(f"{line}  held out: {', '.join(scores)}{'' if redraws else pace}")
         elif redraws:
-            self.draw(f"[{'#' * (BAR_WIDTH * step // steps):{BAR_WIDTH}}] {line}{pace}")
+            self.draw(f"{_bar(step, steps)} {line}{pace}")
         else:
             self.say(line + pace)
 
@@ -86,6 +95,10 @@ def displayed(always: bool = False) -> Iterator[Display]:
         display.draw("")
         logger.handlers, level, logger.propagate = before
         logger.setLevel(level)
+
+
+def _bar(done: int, total: int) -> str:
+    return f"[{'#' * (BAR_WIDTH * done // total):{BAR_WIDTH}}]"
 
 
 def _in_notebook() -> bool:

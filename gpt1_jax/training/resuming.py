@@ -24,7 +24,11 @@ def stored_runs(config: Config) -> list[tuple[RunFolder, dict[str, Any]]]:
         paths = [Path(config.out).expanduser()]
     else:
         paths = sorted(RUNS.glob(f"{run_name(config)}-{'?' * 10}"))
-    runs = [(folder, folder.settings()) for folder in map(RunFolder, paths) if folder.exists()]
+    runs = [
+        (folder, folder.settings())
+        for folder in map(RunFolder, paths)
+        if folder.exists() and folder.has_progress()
+    ]
     return sorted(runs, key=lambda run: run[1]["run"]["format"])
 
 

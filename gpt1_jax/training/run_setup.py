@@ -58,6 +58,7 @@ class RunSetup:
     positions: int | None = None  # how many this or earlier training reaches; None is all
     request: dict[str, Any] | None = None  # what was asked for, to find the run again by
     is_timed: bool = False  # whether timing some steps has yet to settle their number
+    is_resumed: bool = False  # whether its settings came from a stored run
     own: OwnCode = OwnCode()
 
     @property
@@ -150,11 +151,14 @@ def checked_window(data: DataConfig, model: ModelConfig) -> int:
     return window
 
 
-def weights_fingerprint(base: StoredModel | None) -> dict[str, str]:
-    weights = base.weights if base else {}
-    # Sampled rows tell models apart, without reading all of a large one.
-    tables = {name: np.atleast_1d(weight) for name, weight in weights.items()}
-    sums = {name: zlib.crc32(w[:: len(w) // 64 + 1].tobytes()) for name, w in tables.items()}
+def weights_fingerprint(base: StoredModel | None, sampled: bool = False) -> dict[str, str]:
+    """Format 1 `sampled` some rows of each table."""
+    sums = {}
+    for name, weight in base.weights.items() if base else ():
+        if sampled:
+            weight = np.atleast_1d(weight)[:: len(np.atleast_1d(weight)) // 64 + 1]
+        # A transposed view is summed as it lies in memory, which saves copying it.
+        sums[name] = zlib.crc32(np.ravel(weight, "C" if sampled else "K").data)
     return {"initial_weights": digest(sums) if base else "random"}
 
 

@@ -1,5 +1,6 @@
 """Train state to checkpoints in the background, and back."""
 
+import errno
 import logging
 import os
 import re
@@ -36,7 +37,7 @@ def restored(checkpoint: Arrays, outline: TrainState, devices: Devices) -> Train
     require(
         not unlike,
         f"The checkpoint is of another network or optimizer: they differ in {listed(unlike)}. "
-        "Choose another --out.",
+        "Choose another --out, or add --fresh to move that run aside.",
     )
     placed = [devices.place_state(checkpoint.pop(name)) for name in expected]
     return jax.tree.map(
@@ -135,10 +136,12 @@ class Saver:
             checkpoints.write(step, arrays)
         except Exception as error:  # TensorStore reports a full disk as a ValueError
             reason = re.search(r"os_error_code='(\d+)'", str(error))
-            cause = os.strerror(int(reason[1])) if reason else f"{error!s:.200}"
+            number = int(reason[1]) if reason else getattr(error, "errno", None)
+            cause = os.strerror(number) if number else f"{error!s:.200}"
+            mend = "Free some disk space" if number in (errno.ENOSPC, errno.EFBIG) else "Mend that"
             raise RunError(
-                f"Could not save step {step:,} in {self.folder.path}: {cause}.\nEarlier "
-                "checkpoints are intact. Free some disk space, and the same command resumes."
+                f"Could not save step {step:,} in {self.folder.path}: {cause}. Earlier "
+                f"checkpoints are intact. {mend}, and the same command resumes."
             ) from error
         kept = set(checkpoints.steps())
         best = best_validation([record for record in records if record["step"] in kept])

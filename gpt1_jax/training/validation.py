@@ -37,7 +37,9 @@ def validate(runner: StepRunner) -> StepLog:
     if setup.task and isinstance(setup.val, Examples):
         labels = np.array([example.label for example in setup.val.examples])  # type: ignore
         metrics = task_metrics(setup.task, evaluator.task_logits(setup.task, setup.val), labels)
-        return {"val_loss": metrics["loss"], "val_score": metrics[setup.task.metric]}
+        metrics.pop("confusion", None)
+        score = metrics[setup.task.metric]
+        return {"val_loss": metrics["loss"], "val_score": score, "val_report": metrics}
     total, tokens = evaluator.total_loss(setup.val)
     loss = total / tokens
     return {

@@ -5,6 +5,7 @@ import math
 import numpy as np
 
 from gpt1_jax.errors import RunError
+from gpt1_jax.inference import metrics
 from gpt1_jax.storage.run_folder import StepLog
 from gpt1_jax.training.run_setup import RunSetup
 
@@ -24,6 +25,8 @@ def verdict(setup: RunSetup, records: list[StepLog], best: StepLog) -> str:
     is_validated = "val_loss" in best
     where = f"Best validation at step {best['step']:,}"
     if setup.task and is_validated:
+        if report := best.get("val_report"):
+            return f"{where}: {metrics.describe(report)}\n{metrics.doubt(report)}".strip()
         return f"{where}: loss {best['val_loss']:.4f}, {setup.task.metric} {best['val_score']:.4f}"
     if not setup.counts:
         return ""

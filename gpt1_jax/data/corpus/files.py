@@ -16,7 +16,7 @@ from pathlib import Path
 
 from gpt1_jax.config.wording import listed
 from gpt1_jax.errors import UserError, require
-from gpt1_jax.runtime import cache_dir
+from gpt1_jax.storage import cache as user_cache
 from gpt1_jax.storage.atomic import replacing
 
 log = logging.getLogger(__name__)
@@ -27,8 +27,9 @@ NOT_TEXTS = ("metrics.jsonl", "model.safetensors", "train.tokens")
 
 def find_files(name: str) -> list[Path]:
     """A file, a folder's files, a glob's matches, a URL, or "pydoc". Each file comes once."""
-    if name.startswith(("http://", "https://")):
-        return [_download(name)]
+    if is_url(name):
+        key = hashlib.sha256(name.encode()).hexdigest()[:16]
+        return [download(name, user_cache.entry("downloads", key))]
     path = Path(name).expanduser()
     if path.is_file():
         return [path]
@@ -83,8 +84,11 @@ def _is_ours(folder: Path) -> bool:
     return (folder / "tokenizer.json").exists() and any((folder / x).exists() for x in NOT_TEXTS)
 
 
-def _download(url: str) -> Path:
-    folder = cache_dir() / "downloads" / hashlib.sha256(url.encode()).hexdigest()[:16]
+def is_url(name: str) -> bool:
+    return name.startswith(("http://", "https://"))
+
+
+def download(url: str, folder: Path) -> Path:
     if earlier := next(folder.glob("[!.]*"), None):
         return earlier
     log.info("Downloading %s", url)
@@ -122,7 +126,7 @@ def _python_manual() -> Path:
     paragraphs: dict[str, str] = {}
     for paragraph in re.split(r"\n\s*\n", "\n\n".join(topics.values())):
         paragraphs.setdefault(" ".join(paragraph.split()), paragraph)
-    path = cache_dir() / "downloads" / "pydoc.txt"
+    path = user_cache.section("downloads") / "pydoc.txt"
     with replacing(path) as partial:
         partial.write_text("\n\n".join(paragraphs.values()), encoding="utf-8")
     return path

@@ -47,11 +47,14 @@ def is_tokenized(config: DataConfig) -> bool:
 
 
 def open_corpus(
-    config: DataConfig, tokenizer: Tokenizer | None, sources: Sources | None = None
+    config: DataConfig,
+    tokenizer: Tokenizer | None,
+    sources: Sources | None = None,
+    out: Path | None = None,
 ) -> Corpus:
-    """Opens `data.path`, tokenizing it first unless that has been done."""
+    """Opens `data.path`. Text is tokenized first, into `out` or else into the cache."""
     if not is_tokenized(config):
-        return _open_prepared(prepare(config, tokenizer, sources=sources))
+        return _open_prepared(prepare(config, tokenizer, out, sources))
     path = Path(str(config.path)).expanduser()
     if _is_nanogpts(path):
         corpus = _open_nanogpt(path, config, tokenizer)

@@ -1,4 +1,4 @@
-"""Tokenize a corpus once, into a folder of flat arrays that corpus.py maps into memory."""
+"""Tokenize a corpus once, into a folder of flat arrays that opening.py maps into memory."""
 
 import hashlib
 import json
@@ -6,6 +6,7 @@ import logging
 import re
 from collections import Counter
 from collections.abc import Iterable, Iterator
+from contextlib import nullcontext
 from pathlib import Path
 from typing import Any
 
@@ -18,7 +19,7 @@ from gpt1_jax.data.corpus.documents import Piece, fair_sample, read_pieces
 from gpt1_jax.data.corpus.sources import Source, Sources, find_sources
 from gpt1_jax.data.tokenizer import END, Tokenizer, report_unknown
 from gpt1_jax.errors import UserError, require
-from gpt1_jax.runtime import cache_dir
+from gpt1_jax.storage import cache
 from gpt1_jax.storage.atomic import is_vacant, replacing
 
 log = logging.getLogger(__name__)
@@ -43,10 +44,11 @@ def prepare(
     """Without a `tokenizer`, makes the kind that the config names. Without `out`, caches."""
     sources = sources or find_sources(config)
     key, lines = _cache_key(sources, config, tokenizer), config.format == "lines"
-    out = out or cache_dir() / "corpora" / key
+    is_cached, out = out is None, out or cache.entry("corpora", key)
     names = {"train": config.path, "val": config.val_path}
 
-    with FileLock(cache_dir() / "corpora" / f"{key}.lock"):  # hosts may share the cache
+    # Hosts may share the cache. One of them tokenizes, while the others wait.
+    with FileLock(out.with_name(f".{key}.making")) if is_cached else nullcontext():
         if is_prepared(out) and (manifest := read_manifest(out)).get("key") == key:
             for split, counts in manifest["splits"].items():
                 _report(counts, names[split])
@@ -63,8 +65,13 @@ def prepare(
                 require(splits[split], f"{names[split]} is empty: it holds no text.")
                 _report(splits[split], names[split])
             manifest = {"format": FORMAT, "key": key, "dtype": dtype, "splits": splits}
-            (folder / "tokenizer.json").write_text(tokenizer.to_json(), encoding="utf-8")
-            (folder / MANIFEST).write_text(json.dumps(manifest | {"lines": lines}, indent=2))
+            texts = tokenizer.files() | {
+                MANIFEST: json.dumps(manifest | {"lines": lines}, indent=2)
+            }
+            for name, text in texts.items():
+                (folder / name).write_text(text, encoding="utf-8")
+    if is_cached:
+        cache.trim()
     return out
 
 
@@ -118,7 +125,7 @@ def _cache_key(sources: Sources, config: DataConfig, given: Tokenizer | None) ->
         for split in sources
     }
     tokenizer = given.fingerprint if given else (config.tokenizer, config.vocab_size)
-    recipe = [FORMAT, contents, tokenizer, config.format]
+    recipe = [FORMAT, contents, tokenizer, config.format, *(given.markers.items() if given else ())]
     return hashlib.sha256(json.dumps(recipe).encode()).hexdigest()[:24]
 
 

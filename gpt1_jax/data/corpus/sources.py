@@ -7,7 +7,7 @@ from pathlib import Path
 from gpt1_jax.config import DataConfig
 from gpt1_jax.config.wording import counted, listed
 from gpt1_jax.data.corpus.files import find_files
-from gpt1_jax.data.delimited import name_key
+from gpt1_jax.data.header import name_key
 from gpt1_jax.data.records import DataFile, Record, identify
 from gpt1_jax.data.text import BinaryFile, open_text
 from gpt1_jax.errors import UserError, require
@@ -76,14 +76,14 @@ def _readable(paths: list[Path], config: DataConfig) -> list[Source]:
 
 def _source(file: DataFile, column: str | None) -> Source:
     if column is None:
-        if file.kind == "parquet":
-            raise NoColumn(f"{file.path} is Parquet. Name the text's column with --data.column.")
+        if file.kind in ("parquet", "sheet"):
+            raise NoColumn(f"{file.path} is a table. Name the text's column with --data.column.")
         return Source(replace(file, kind="text"))
     if file.kind == "text" and column == DataConfig.column and not _starts_with_header(file):
         return Source(file)
     try:
-        if file.kind in ("text", "delimited"):
-            file = file.as_delimited({name_key(column)}, numbered=column.isdecimal())
+        if file.kind in ("text", "delimited", "sheet"):
+            file = file.with_header({name_key(column)}, numbered=column.isdecimal())
         fields: Record = {}
         for _, (_, record) in zip(range(RECORDS_SEARCHED), file.records()):
             fields |= record

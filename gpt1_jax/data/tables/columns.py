@@ -1,25 +1,26 @@
 """Which columns of a table hold the text, the choices and the label."""
 
 import re
+import shlex
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
 
 from gpt1_jax.config import Task, TaskConfig
 from gpt1_jax.config.schema import TaskShape
-from gpt1_jax.data.delimited import NUMBER, name_key
+from gpt1_jax.data.header import NUMBER, name_key
 from gpt1_jax.data.tables.known_tasks import KNOWN_TASKS, Columns, KnownTask, layouts_like
-from gpt1_jax.data.tables.table import Table
+from gpt1_jax.data.tables.table import Table, as_text
 from gpt1_jax.errors import UserError, require
 
 # Names are compared as `name_key` gives them.
-LABEL_NAMES = ["goldlabel", "label", "labels", "标签"]
+LABEL_NAMES = ["goldlabel", "label", "labels", "answerkey", "标签"]
 OTHER_LABEL_NAMES = ["class", "category", "target", "sentiment", "score", "rating", "answer"]
-CONTEXT_NAMES = ["article", "passage", "context", "story", "question", "prompt"]
+CONTEXT_NAMES = ["article", "passage", "context", "story", "premise", "question", "prompt"]
 TEXT_NAMES = ["text", "sentence", "review", "content", "文本"]
 CHOICE = re.compile(
-    r"(?:choice|option|ending|answer|sol|选项)?(\d{1,2}|[a-j])|choices|options|endings"
+    r"(?:choice|option|ending|answer|sol|选项)?(\d{1,2}|[a-j])|(?:.*\.)?(?:choices|options|endings)(?:\.text)?"
 )
-IDENTIFIER = re.compile(r"(?i:(.*[\W_])?(id|idx|index|uid|guid))|.*[a-z]I[Dd]")
+IDENTIFIER = re.compile(r"(?i:(.*[\W_])?(id|idx|index|uid|guid)|file)|.*[a-z]I[Dd](Anonymized)?")
 LAYOUTS = [layout for task in KNOWN_TASKS.values() for layout in task.layouts]
 
 
@@ -28,7 +29,10 @@ def choose_columns(table: Table, config: TaskConfig, known: KnownTask, labelled:
     is_choice = known.shape == "multiple_choice"
     require(is_choice or not config.choices, "--choices needs --task multiple_choice.")
     same_shape = [x for t in KNOWN_TASKS.values() if t.shape == known.shape for x in t.layouts]
-    layouts = known.layouts or [x for x in same_shape if table.has_header and len(x.text) > 1]
+    telling = [x for x in same_shape if len(x.text) > 1 or x.choices]
+    layouts = known.layouts or [
+        x for x in telling if table.has_header and _has_columns(table, x.choices)
+    ]
     usual_label = known.layouts[0].label if known.layouts else ""
     layout = _fitting_layout(table, layouts) or Columns((), usual_label)
     text, choices = config.text or layout.text, config.choices
@@ -43,6 +47,10 @@ def choose_columns(table: Table, config: TaskConfig, known: KnownTask, labelled:
     if not text:
         label_names = [] if label else LABEL_NAMES + OTHER_LABEL_NAMES
         text = _find_text(table, known.shape, [*choices, label, *label_names])
+    if is_choice and not config.text:
+        unlabelled = [] if labelled else LABEL_NAMES + OTHER_LABEL_NAMES
+        keys = filter(None, [keys_column(table, choices)])
+        _require_whole_context(table, text, [*choices, *keys, label, *unlabelled, *layout.unused])
 
     # Names outlast positions: the next file may order its columns differently.
     def own_name(name: str, flag: str) -> str:
@@ -58,6 +66,8 @@ def choose_columns(table: Table, config: TaskConfig, known: KnownTask, labelled:
 
 def adapt_columns(task: Task, table: Table, labelled: bool) -> Task:
     """The task's columns in another file of its data set, which may be laid out differently."""
+    if table.columns[:2] == ["file", "text"] and task.shape == "classification":  # a folder
+        return replace(task, text=("text",), label="label")
     stale_numbers = table.has_header and task.text[0].isdecimal()
     if _has_columns(table, task.text) and not stale_numbers:
         return task
@@ -67,6 +77,23 @@ def adapt_columns(task: Task, table: Table, labelled: bool) -> Task:
     if not (labelled or table.has_header) and len(table.columns) == len(task.text):
         return replace(task, text=tuple(table.columns))  # a bare list of texts
     return task
+
+
+def describe_columns(task: Task, table: Table, labelled: bool) -> str:
+    """Every command says this, because we may have chosen the columns and not the user."""
+    roles = {"text": task.text, "choices": task.choices, "label": [task.label] * labelled}
+
+    def shown(role: str, name: str) -> str:
+        return repr(table.columns[column_index(table, name, f"--{role}")])
+
+    named = {role: [shown(role, name) for name in names] for role, names in roles.items()}
+    return "; ".join(f"{role} in {', '.join(names)}" for role, names in named.items() if names)
+
+
+def keys_column(table: Table, choices: Sequence[str]) -> str | None:
+    """Where each choice is an object, as in ARC, its `label` is what the answer refers to."""
+    keys = f"{choices[0].removesuffix('text')}label" if len(choices) == 1 else ""
+    return keys if keys.endswith(".label") and _has_columns(table, [keys]) else None
 
 
 def likely_names(given: Iterable[str]) -> set[str]:
@@ -82,6 +109,20 @@ def column_index(table: Table, name: str, flag: str) -> int:
         problem = "more than one column" if matches else "no column"
         raise _refusal(table, f"has {problem} {name!r}", flag)
     return matches[0]
+
+
+def _require_whole_context(table: Table, text: Sequence[str], others: Sequence[str]) -> None:
+    left_out = [
+        name for name in _free_columns(table, [*text, *others]) if _holds_words(table, name)
+    ]
+    used = {n for name in (*text, *left_out) for n in _matches(table, name)}
+    require(
+        not left_out,
+        f"{table.name}: is {', '.join(map(repr, left_out))} part of the context? Its columns are "
+        f"{', '.join(map(repr, table.columns))}. If so, give --text "
+        f"{shlex.join(table.columns[n] for n in sorted(used))}. If not, give --text "
+        f"{shlex.join(text)}.",
+    )
 
 
 def _has_columns(table: Table, names: Iterable[str]) -> bool:
@@ -135,17 +176,24 @@ def _find_text(table: Table, shape: TaskShape, taken: Sequence[str]) -> tuple[st
 
 
 def _matches(table: Table, name: str) -> list[int]:
-    """The columns called `name`, else those nearly called so, else the one at that position."""
+    """The columns called `name`, else those nearly called so, else the one at that position.
+
+    A nested field may also go by the end of its path: `choices.text` for `question.choices.text`.
+    """
     for key in (str, name_key, lambda name: name_key(name).removesuffix("s")):
         if found := [n for n, column in enumerate(table.columns) if key(column) == key(name)]:
             return found
+    if name not in ("text", "label") and (
+        found := [n for n, column in enumerate(table.columns) if column.endswith(f".{name}")]
+    ):
+        return found
     return [int(name) - 1] if name.isdecimal() and 0 < int(name) <= len(table.columns) else []
 
 
 def _free_columns(table: Table, taken: Sequence[str]) -> list[str]:
     used = {n for name in taken for n in _matches(table, name)}
-    if table.has_header and table.columns[0] == "1":  # the row numbers that pandas and R save
-        used.add(0)
+    if table.has_header:  # columns with no name, such as the row numbers that pandas and R save
+        used |= {n for n, name in enumerate(table.columns) if name == str(n + 1)}
     unused = [name for n, name in enumerate(table.columns) if n not in used]
     return [name for name in unused if not IDENTIFIER.fullmatch(name)]
 
@@ -159,6 +207,8 @@ def _refusal(table: Table, problem: str, flag: str) -> UserError:
     if table.has_header:
         present = f"Its columns are {', '.join(map(repr, table.columns))}."
     else:
-        first = ", ".join(f"{n} ({str(cell)[:30]!r})" for n, cell in enumerate(table.rows[0], 1))
+        first = ", ".join(
+            f"{n} ({as_text(cell)[:30]!r})" for n, cell in enumerate(table.rows[0], 1)
+        )
         present = f"It seems to have no header, so its columns go by number: {first}."
-    return UserError(f"{table.path} {problem}. {present} Choose with {flag}.")
+    return UserError(f"{table.name} {problem}. {present} Choose with {flag}.")

@@ -1,10 +1,10 @@
-"""The paper's data sets. A name fills in the shape, the columns and the metric, and no more."""
+"""Well-known data sets. A name fills in the shape, the columns and the metric, and no more."""
 
 from dataclasses import dataclass
 from typing import get_args
 
 from gpt1_jax.config.schema import Metric, TaskShape
-from gpt1_jax.data.delimited import name_key
+from gpt1_jax.data.header import name_key
 from gpt1_jax.errors import UserError
 
 
@@ -16,6 +16,7 @@ class Columns:
     label: str = "label"
     choices: tuple[str, ...] = ()
     headerless_width: int | None = None
+    unused: tuple[str, ...] = ()  # columns of words that rightly stay out of a context
 
 
 @dataclass(frozen=True)
@@ -36,7 +37,19 @@ STORY_CLOZE = (
         tuple(f"InputSentence{n}" for n in "1234"),
         "AnswerRightEnding",
         ("RandomFifthSentenceQuiz1", "RandomFifthSentenceQuiz2"),
+        unused=("InputStoryid",),
     ),
+)
+# ARC, CommonsenseQA and OpenBookQA, as their makers and as Hugging Face lay them out.
+STEM_AND_CHOICES = tuple(
+    Columns((stem,), "answerKey", ("choices.text",), unused=("question_concept", "fact1"))
+    for stem in ("question.stem", "question_stem", "question")
+)
+COPA = Columns(("premise", "question"), choices=("choice1", "choice2"))
+HELLASWAG = Columns(
+    ("activity_label", "ctx"),
+    choices=("endings",),
+    unused=("ctx_a", "ctx_b", "split", "split_type"),
 )
 
 KNOWN_TASKS = {
@@ -57,6 +70,14 @@ KNOWN_TASKS = {
     "rocstories": KnownTask("multiple_choice", STORY_CLOZE, answers="1"),
     "race": KnownTask(
         "multiple_choice", (Columns(("article", "question"), "answer", ("options",)),), answers="A"
+    ),
+    "copa": KnownTask("multiple_choice", (COPA,), answers="0"),
+    "arc": KnownTask("multiple_choice", STEM_AND_CHOICES),
+    "commonsenseqa": KnownTask("multiple_choice", STEM_AND_CHOICES),
+    "openbookqa": KnownTask("multiple_choice", STEM_AND_CHOICES),
+    "hellaswag": KnownTask("multiple_choice", (HELLASWAG,), answers="0"),
+    "piqa": KnownTask(
+        "multiple_choice", (Columns(("goal",), choices=("sol1", "sol2")),), answers="0"
     ),
 }
 ALIASES = {"storycloze": "rocstories", "multinli": "mnli", "sst": "sst2"}
@@ -84,3 +105,11 @@ def layouts_like(shape: TaskShape, text: tuple[str, ...]) -> list[Columns]:
         if task.shape == shape and any(list(map(name_key, x.text)) == keys for x in task.layouts)
         for layout in task.layouts
     ]
+
+
+def usual_answers(choices: tuple[str, ...], text: tuple[str, ...]) -> str | None:
+    """How the data set with these very columns counts its answers."""
+    for task in KNOWN_TASKS.values():
+        if any((layout.choices, layout.text) == (choices, text) for layout in task.layouts):
+            return task.answers
+    return None

@@ -1,79 +1,100 @@
-"""CSV, TSV, JSON, Parquet and RACE folders, all held as one kind of table."""
+"""The one form in which every kind of table is held, whole or a chunk at a time."""
 
-from collections.abc import Iterable, Iterator, Set
+import json
+import math
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, replace
-from pathlib import Path
+from itertools import islice
 from typing import Any
 
-from gpt1_jax.data.delimited import read_header, read_rows
-from gpt1_jax.data.records import Place, Record, describe_place, identify, suffix_of
-from gpt1_jax.errors import UserError
+from gpt1_jax.data.header import Cells
+from gpt1_jax.data.records import Place, Record, describe_place
+from gpt1_jax.errors import require
 
-SPREADSHEETS = {".xlsx", ".xlsm", ".xls", ".ods", ".numbers"}
+ABSENT: Any = ...  # a cell that its row does not have at all; None is one that is empty
+
+Entry = tuple[Place, Cells | Record | None]  # a row where it stands; None is a blank row
 
 
 @dataclass(frozen=True)
 class Table:
-    path: Path
+    name: object
     columns: list[str]  # "1", "2", ... in a file with no header
-    rows: list[list[Any]]  # None stands for a cell that the row does not have at all
+    rows: list[Cells]
     places: list[Place]
     has_header: bool = True
 
     def where(self, row: int) -> str:
-        return describe_place(self.path, self.places[row])
+        return describe_place(self.name, self.places[row])
 
     def strings(self, column: int) -> list[str]:
-        return ["" if row[column] is None else str(row[column]) for row in self.rows]
+        return [as_text(row[column]) for row in self.rows]
+
+    def keeping(self, indices: Iterable[int]) -> "Table":
+        kept = list(indices)
+        rows, places = [self.rows[n] for n in kept], [self.places[n] for n in kept]
+        return replace(self, rows=rows, places=places)
 
 
-def read_table(
-    path: Path, encoding: str | None = None, names: Set[str] = frozenset(), numbered: bool = False
-) -> Table:
-    """Read any table. `read_header` explains the two hints."""
-    if suffix_of(path) in SPREADSHEETS:
-        raise UserError(f"{path} is a spreadsheet's own format. Save it as CSV (UTF-8).")
-    if path.is_dir():
-        table = _from_records(path, _race_records(path, encoding))
-    elif (file := identify(path, encoding)).kind in ("json", "parquet"):
-        table = _from_records(path, file.records())
-    else:  # as lists, since two columns may share a name
-        header = read_header(path, file.encoding, names, numbered)
-        rows = dict(read_rows(path, file.encoding, header))
-        table = Table(path, header.columns, [*rows.values()], [*rows], header.cells is not None)
-    if not table.rows:
-        raise UserError(f"{path} has no rows of data. Give a table with one example a row.")
-    return table
+@dataclass(frozen=True)
+class TableReader:
+    name: object
+    entries: Callable[[], Iterator[Entry]]  # reads the table anew
+    columns: list[str] | None = None  # None where each record names its own
+    has_header: bool = True
+    is_lines: bool = False  # whether each row is one text, with nothing beside it
+    arrow_schema: Any = None  # of a Parquet file
+
+    def whole(self) -> Table:
+        return self.table(list(self.entries()))
+
+    def chunks(self, size: int) -> Iterator[list[Entry]]:
+        """Up to `size` rows at a time, with the blank rows that come before each."""
+
+        def with_blanks() -> Iterator[list[Entry]]:
+            group: list[Entry] = []
+            for entry in self.entries():
+                group.append(entry)
+                if entry[1] is not None:
+                    yield group
+                    group = []
+
+        groups = with_blanks()
+        while chunk := [entry for group in islice(groups, size) for entry in group]:
+            yield chunk
+
+    def table(self, entries: list[Entry]) -> Table:
+        """The rows that are not blank. A nested field becomes a column such as `question.stem`."""
+        filled: list[Any] = [row for _, row in entries if row is not None]
+        require(filled, f"{self.name} has no rows of data. Give a table with one example a row.")
+        places = [place for place, row in entries if row is not None]
+        columns = self.columns
+        if columns is None:
+            filled = [_flattened(record) for record in filled]
+            columns = list({name: None for record in filled for name in record})
+        rows = [cells_of(row, columns) for row in filled]
+        return Table(self.name, columns, rows, places, self.has_header)
 
 
-def _from_records(path: Path, records: Iterable[tuple[Place, Record]]) -> Table:
-    columns: dict[str, None] = {}
-    rows, places = [], []
-    for place, record in records:
-        for example in _race_questions(record, path):
-            columns |= dict.fromkeys(example)
-            cells = {name: "" if cell is None else cell for name, cell in example.items()}
-            rows.append([cells.get(name) for name in columns])
-            places.append(place)
-    for row in rows:
-        row += [None] * (len(columns) - len(row))
-    return Table(path, list(columns), rows, places)
+def cells_of(row: Cells | Record, columns: list[str]) -> Cells:
+    if isinstance(row, dict):
+        return [row.get(name, ABSENT) for name in columns]
+    return row + [ABSENT] * (len(columns) - len(row))
 
 
-def _race_questions(record: Record, path: Path) -> list[Record]:
-    """RACE keeps a passage's questions in parallel lists. Any other record is one example."""
-    if not (isinstance(record.get("questions"), list) and "options" in record):
-        return [record]
-    lists = {name: cell for name, cell in record.items() if isinstance(cell, list)}
-    if len({len(cell) for cell in lists.values()}) > 1:
-        raise UserError(f"{path}: {', '.join(lists)} differ in length in {record.get('id')}.")
-    return [record | dict(zip(lists, cells)) for cells in zip(*lists.values())]
+def as_text(cell: Any) -> str:
+    if cell is None or cell is ABSENT or (isinstance(cell, float) and math.isnan(cell)):
+        return ""
+    if isinstance(cell, list | dict):
+        return json.dumps(cell, ensure_ascii=False, default=str)
+    return str(cell)
 
 
-def _race_records(folder: Path, encoding: str | None) -> Iterator[tuple[Place, Record]]:
-    paths = sorted(folder.rglob("[!.]*.txt"))
-    if not paths:
-        raise UserError(f"{folder} is a folder with no RACE .txt files. Name the table's file.")
-    for path in paths:
-        for _, record in replace(identify(path, encoding), kind="json").records():
-            yield path.relative_to(folder).as_posix(), record
+def _flattened(record: Record, prefix: str = "") -> Record:
+    flat: Record = {}
+    for name, cell in record.items():
+        if isinstance(cell, list) and cell and all(isinstance(item, dict) for item in cell):
+            cell = {key: [item.get(key) for item in cell] for key in cell[0]}
+        path = f"{prefix}{name}"
+        flat |= _flattened(cell, f"{path}.") if isinstance(cell, dict) else {path: cell}
+    return flat

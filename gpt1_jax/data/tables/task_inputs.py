@@ -8,6 +8,7 @@ multiple choice   start context delimiter, then a branch of choice extract for e
 
 import logging
 from collections.abc import Sequence
+from dataclasses import dataclass
 
 import numpy as np
 
@@ -23,14 +24,37 @@ log = logging.getLogger(__name__)
 ROWS_AT_ONCE = 2048
 
 
+@dataclass
+class Tally:
+    """What encoding a table has cost it. The table may come in several chunks."""
+
+    name: object
+    context: int = 0
+    tokens: int = 0
+    unknown: int = 0
+    cut_rows: int = 0
+
+    def report(self) -> None:
+        report_unknown(self.unknown, self.tokens, self.name)
+        if self.cut_rows:
+            rows = counted(self.cut_rows, "row")
+            log.warning("Cut %s of %s to fit %d tokens.", rows, self.name, self.context)
+
+
 def task_examples(
-    rows: Sequence[TableRow], shape: TaskShape, tokenizer: Tokenizer, context: int, name: object
+    rows: Sequence[TableRow],
+    shape: TaskShape,
+    tokenizer: Tokenizer,
+    tally: Tally,
+    even: bool = False,
 ) -> list[Example]:
+    """With `even`, two long texts are cut to one length, though that leaves a place unused."""
+    context = tally.context
     require(context >= 8, f"A context of {context} tokens is too short for a task.")
     start, delimiter, extract = ([tokenizer.special_ids[token]] for token in TASK_TOKENS)
-    examples, cut_rows = [], 0
+    examples = []
     cells = [[cell.strip() for cell in (*row.texts, *row.choices)] for row in rows]
-    for row, parts in zip(rows, encode_rows(cells, tokenizer, name)):
+    for row, parts in zip(rows, encode_rows(cells, tokenizer, tally)):
         if shape == "classification":
             kept = [parts[0][: context - 2]]
             shared, branches = _join(start), [_join(kept[0], extract)]
@@ -39,29 +63,31 @@ def task_examples(
             shared = _join(start, text, delimiter)
             branches = [_join(choice, extract) for choice in choices]
         else:
-            lengths = _share(len(parts[0]), len(parts[1]), context - 3)
+            lengths = list(_share(len(parts[0]), len(parts[1]), context - 3))
+            if shape == "entailment" and not even:  # as an exported tokenizer cuts a pair
+                lengths[len(parts[1]) >= len(parts[0])] += context - 3 - sum(lengths)
             kept = [part[:length] for part, length in zip(parts, lengths)]
             orders = [kept, kept[::-1]] if shape == "similarity" else [kept]
             shared, branches = _join(start), [_join(a, delimiter, b, extract) for a, b in orders]
-        cut_rows += sum(map(len, kept)) < sum(map(len, parts))
+        tally.cut_rows += sum(map(len, kept)) < sum(map(len, parts))
         examples.append(Example(shared, tuple(branches), row.label))
-    report_cut(cut_rows, name, context)
     return examples
 
 
 def encode_rows(
-    rows: Sequence[Sequence[str]], tokenizer: Tokenizer, name: object
+    rows: Sequence[Sequence[str]], tokenizer: Tokenizer, tally: Tally
 ) -> list[list[Ids]]:
     """The ids of every cell."""
-    encoded, unknown, tokens = [], 0, 0
+    encoded, is_first = [], not tally.tokens
     for first in range(0, len(rows), ROWS_AT_ONCE):
         cells = rows[first : first + ROWS_AT_ONCE]
         parts = tokenizer.encode_each([cell for row in cells for cell in row])
-        unknown += tokenizer.count_unknown(np.concatenate(parts))
-        tokens += sum(map(len, parts))
+        tally.unknown += tokenizer.count_unknown(np.concatenate(parts))
+        tally.tokens += sum(map(len, parts))
         in_order = iter(parts)
         encoded += [[next(in_order) for _ in row] for row in cells]
-    report_unknown(unknown, tokens, name)
+    if is_first and 2 * tally.unknown > tally.tokens:  # this refuses, before any work is done
+        tally.report()
     return encoded
 
 
@@ -72,11 +98,6 @@ def fit_choices(text: Ids, choices: Sequence[Ids], room: int) -> list[Ids]:
     if longest >= room:
         text_room, choice_room = _share(len(text), longest, room)
     return [text[max(0, len(text) - text_room) :], *(choice[:choice_room] for choice in choices)]
-
-
-def report_cut(rows: int, name: object, context: int) -> None:
-    if rows:
-        log.warning("Cut %s of %s to fit %d tokens.", counted(rows, "row"), name, context)
 
 
 def _share(first: int, second: int, room: int) -> tuple[int, int]:

@@ -71,7 +71,7 @@ def _attention(
     return _forward(qkv, tags, options)[0]
 
 
-@jax.jit(static_argnums=2)  # so that all layers share one lowering
+@partial(jax.jit, static_argnums=2)  # so that all layers share one lowering
 def _forward(qkv: Array, tags: Array, options: Options) -> tuple[Array, tuple]:
     batch, length, width = qkv.shape
     out = jax.ShapeDtypeStruct((batch, length, width // 3), qkv.dtype)
@@ -80,7 +80,7 @@ def _forward(qkv: Array, tags: Array, options: Options) -> tuple[Array, tuple]:
     return out, (qkv, tags, out, normalisers)
 
 
-@jax.jit(static_argnums=0)
+@partial(jax.jit, static_argnums=0)
 def _backward(options: Options, saved: tuple, d_out: Array) -> tuple[Array, None]:
     qkv, tags, out, normalisers = saved
     products = (out.astype(jnp.float32) * d_out).reshape(*out.shape[:2], options.heads, -1)
