@@ -50,7 +50,7 @@ from gpt1_jax.config.loading import UNUSED_BY
         ("export RUN short.txt/folder", "Cannot use"),
         ("train --data.tokenizer ./chars", "takes char, bpe or a MODEL"),
         ("finetune RUN --show -1", "--show takes"),
-        ("eval RUN --data short.txt --data.encoding hex", "no encoding of text"),
+        ("eval RUN --data short.txt --data.encoding hex", "an encoding of text"),
         ("predict RUN --data short.txt --out labelled.doc", ".xlsx"),
         ("train --config twice.txt", "line 3: model is set already on line 1"),
         # Limits.

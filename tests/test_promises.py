@@ -16,7 +16,7 @@ SMALL = ["--model.layers=1", "--model.width=32", "--model.heads=2", "--model.con
 
 
 def commands(page):
-    lines = re.findall(r"(?m)^(?:srun .*)?gpt1 (.*)$", PAGES[page].replace("\\\n", " "))
+    lines = re.findall(r"(?m)^(?:srun .*?)?gpt1 (.*)$", PAGES[page].replace("\\\n", " "))
     return [shlex.split(line.partition(" > ")[0], comments=True) for line in lines]
 
 
