@@ -51,6 +51,8 @@ class Work:
 
     def setup(self) -> RunSetup:
         config = load_config("finetune", {"task.name": self.task, "task.train": self.table})
+        if not self.gpu:  # as transformers is here; benchmarks/tables.py compares in bfloat16 too
+            config = config.changed({"train.precision": "float32"})
         return set_up_finetuning(partial(read_model, self.model), config)
 
 

@@ -66,6 +66,8 @@ def inference_cases(name: str, config: ModelConfig, scratch: Path, gpu: bool) ->
         if not gpu and work.config.norm == "pre" and find_spec("transformers"):
             found.append(full("CTranslate2", partial(with_ct2, work, "float32"), "ctranslate2"))
             if read:
+                half = partial(int8, bytes_per_unit=2 * read)
+                found.append(half("jax bfloat16", partial(with_jax, work, "bfloat16")))
                 found.append(int8("jax int8", partial(with_jax, work, "int8")))
                 found.append(
                     int8("CTranslate2 int8", partial(with_ct2, work, "int8"), "ctranslate2")

@@ -52,6 +52,12 @@ def describe_machine() -> dict[str, Any]:
         size = 8192 if is_gpu else 2048
         x = torch.randn(size, size, dtype=getattr(torch, dtype), device="cuda" if is_gpu else "cpu")
         machine["matmul_flops"]["torch"] = 2 * size**3 / _fastest(lambda: (x @ x)[0, 0].item())
+        if not is_gpu and runtime.has_bfloat16_units():
+            x = x.bfloat16()
+            seconds = _fastest(lambda: (x @ x)[0, 0].item())
+            machine["matmul_flops"]["torch bfloat16"] = 2 * size**3 / seconds
+    if not is_gpu and runtime.has_bfloat16_units():
+        machine["matmul_flops"]["jax bfloat16"] = matmul_rate("bfloat16")
     return machine
 
 

@@ -7,6 +7,7 @@ import numpy as np
 
 from benchmarks.harness import Case, Contender, Ready
 from benchmarks.weights import first_weights_of
+from gpt1_jax import runtime
 from gpt1_jax.config import Config
 from gpt1_jax.data.datasets import Windows
 from gpt1_jax.data.tokenizer import Tokenizer
@@ -51,6 +52,11 @@ def step_case(name: str, config: Config, gpu: bool, dropout: float | None = None
         if gpu
         else Contender("torch stock", partial(with_torch, work, None), "torch", False),
     ]
+    if not gpu and runtime.has_bfloat16_units():
+        contenders[0] = replace(contenders[0], tolerance=2e-2)
+        narrow = replace(work, config=config.changed({"train.precision": "bfloat16"}))
+        for peer, mode in ("torch eager, autocast", None), ("torch compiled, autocast", "default"):
+            contenders.append(Contender(peer, partial(with_torch, narrow, mode), "torch"))
     shape = f"{config.train.batch_size} x {config.model.context}, dropout {config.model.dropout}"
     return Case(f"step {name}, {shape}", "tokens/s", contenders, flops_per_unit=flops)
 

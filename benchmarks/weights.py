@@ -3,7 +3,6 @@
 from collections.abc import Callable
 from functools import partial
 
-import gpt1_jax
 from benchmarks.harness import in_own_process
 from gpt1_jax.config import ModelConfig
 from gpt1_jax.config.parameters import Weights
@@ -24,14 +23,16 @@ def first_weights_of(set_up: Callable[[], RunSetup]) -> Weights:
 
 def _new_weights(config: ModelConfig) -> Weights:
     from gpt1_jax.model.functions import initial_weights
+    from gpt1_jax.model.modern import network_for
 
-    return initial_weights(gpt1_jax.GPT(config))
+    return initial_weights(network_for(config)(config))
 
 
 def _parameter_count(config: ModelConfig) -> int:
     from gpt1_jax.model.functions import count_parameters
+    from gpt1_jax.model.modern import network_for
 
-    return count_parameters(gpt1_jax.GPT(config))
+    return count_parameters(network_for(config)(config))
 
 
 def _first_weights(set_up: Callable[[], RunSetup]) -> Weights:

@@ -13,6 +13,7 @@ _NAMES_BY_MODULE = {
     "errors": "UserError RunError",
     "inference.inspection": "Inspection",
     "model.gpt": "GPT Layer Block Attention MLP GELU Linear Embedding LayerNorm Operations",
+    "model.modern": "Modern",
     "model.functions": "apply",
     "model.losses": "Objective",
     "training.optimizer": "make_optimizer",

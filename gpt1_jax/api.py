@@ -51,6 +51,7 @@ from gpt1_jax.model.functions import (
     report_unused,
 )
 from gpt1_jax.model.gpt import GPT, Operations
+from gpt1_jax.model.modern import Modern, network_for
 from gpt1_jax.storage import huggingface
 from gpt1_jax.storage.cache import cache_compilations
 from gpt1_jax.storage.export import write_folder
@@ -85,6 +86,15 @@ class Model:
     @property
     def config(self) -> ModelConfig:
         return self.network.config
+
+    @property
+    def responds(self) -> bool:
+        """Whether it was fine-tuned for completion, and so answers a prompt."""
+        return bool(self.task and not self.task.has_head)
+
+    @property
+    def has_own_network(self) -> bool:
+        return type(self.network) is not network_for(self.config)
 
     def logits(self, ids: ArrayLike) -> Float[Array, "B T V"]:
         try:
@@ -196,7 +206,7 @@ class Model:
     def stored(self) -> StoredModel:
         self._require_unrounded()
         weights = {name: np.asarray(leaf) for name, leaf in dotted(self.params).items()}
-        network = None if type(self.network) is GPT else type(self.network).__name__
+        network = type(self.network).__name__ if self.has_own_network else None
         return StoredModel(
             self.config, weights, self.tokenizer, self.lines, self.task, self.positions, network
         )
@@ -221,7 +231,7 @@ class Model:
     @property
     def _framing(self) -> Framing:
         reached = replace(self.config, context=self.positions or self.config.context)
-        return Framing(reached, self.tokenizer, self.lines)
+        return Framing(reached, self.tokenizer, self.lines, self.responds)
 
     @property
     def _evaluator(self) -> Evaluator:
@@ -238,31 +248,33 @@ def load(
     require(precision in ("float32", "bfloat16", "int8"), f"Unknown precision {precision!r}.")
     require(splitting in ("openai", "huggingface"), f"Unknown splitting {splitting!r}.")
     cache_compilations()
-    network, stored = _own_code(network).network, read_model(name, splitting)
+    network, stored = _own_code(network).network, read_model(name, splitting, lazily=True)
     stored.require_network(network, name)
     require(not (network and precision == "int8"), "int8 is for GPT alone. Try bfloat16.")
     dtype = "float32" if precision == "int8" else precision
     backend = choose_backend(stored.config, jax.local_devices()[0], dtype)
-    module = (network or GPT)(stored.config, backend)
+    module = (network or network_for(stored.config))(stored.config, backend)
     weights, stored = dict(stored.weights), replace(stored, weights={})
     shapes = parameter_shapes(module, stored.task)
     check_shapes(weights, shapes, name)
     report_unused(weights, shapes, name)
     # Only GPT's own matrices are rounded, as other layers may need their precision.
-    rounded = parameter_shapes(GPT(stored.config)) if precision != "float32" else {}
+    ours = network_for(stored.config)(stored.config)
+    rounded = parameter_shapes(ours) if precision != "float32" else {}
     params = {}
     for key in shapes:  # one at a time, so that two copies of the model are never held
-        weight: Any = jax.device_put(weights.pop(key))
+        weight: Any = jax.device_put(np.asarray(weights.pop(key)))
         if len(rounded.get(key, ())) == 2 and not key.startswith("position_embedding"):
             weight = jax.jit(quantize)(weight) if precision == "int8" else weight.astype(dtype)
         params[key] = jax.block_until_ready(weight)
+    runtime.return_freed_memory()
     facts = stored.tokenizer, stored.lines, stored.task, str(name), stored.positions
     return Model(module, nested(params), *facts)
 
 
 def init(config: ModelConfig | GPT, seed: int = 0, task: Task | None = None) -> dict:
     """Fresh parameters for a network, or for `GPT(config)`."""
-    network = GPT(config) if isinstance(config, ModelConfig) else config
+    network = network_for(config)(config) if isinstance(config, ModelConfig) else config
     return jax.device_put(nested(initial_weights(network, seed, task)))
 
 
@@ -337,7 +349,8 @@ def finetuning_setup(
     in_memory: dict[str, Data] | None = None,
 ) -> RunSetup:
     if isinstance(model, Model):
-        read_base, name, network = model.stored, model.name, network or type(model.network)
+        read_base, name = model.stored, model.name
+        network = network or (type(model.network) if model.has_own_network else None)
     else:
         read_base, name = partial(read_model, model), str(model)
     own = _own_code(network, optimizer)
@@ -352,7 +365,7 @@ def estimate(config: ConfigLike, network: type[GPT] | None = None) -> dict[str, 
     elif config.data.path:
         setup = set_up_pretraining(config, this_hardware(), own=_own_code(network))
     else:
-        require(config.preset != "auto", "The auto preset is sized to its text. Give --data.path.")
+        require(not config.is_auto, "This preset is sized to its text. Give --data.path.")
         model = read_model(config.init).config if config.init else config.model
         if not config.init:
             kind = config.data.tokenizer
@@ -377,6 +390,9 @@ def _own_code(network: Any = None, optimizer: Any = None) -> OwnCode:
     require(
         optimizer is None or isinstance(optimizer, optax.GradientTransformation),
         "An optimizer is an optax transformation, such as optax.lion(1e-4).",
+    )
+    require(
+        network is not Modern, "Modern is one of our networks. Set model.arch to modern instead."
     )
     return OwnCode(None if network is GPT else network, optimizer)
 

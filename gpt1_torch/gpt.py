@@ -78,7 +78,7 @@ class GPT(nn.Module):
             self.final_norm = nn.LayerNorm(config.width, config.norm_eps)
         if not config.tied_head:
             self.head = nn.Linear(config.width, config.vocab_size, bias=False)
-        if task:
+        if task and task.has_head:
             self.task_head = nn.Linear(config.width, task.outputs)
 
     def make_block(self) -> Block:

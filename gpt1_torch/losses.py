@@ -20,6 +20,17 @@ def lm_loss(network: GPT, ids: Tensor, targets: Tensor, reduction: str = "mean")
     )
 
 
+def completion_loss(network: GPT, examples: Sequence[Example]) -> Tensor:
+    """The mean over the tokens of the responses and their ends. Prompts are read, not predicted."""
+    device = network.token_embedding.weight.device
+    rows = [torch.tensor(example.sequences()[0], device=device).long() for example in examples]
+    ids = pad_sequence(rows, batch_first=True, padding_value=IGNORED)
+    targets = ids.clone()
+    for row, example in zip(targets, examples):
+        row[: len(example.context)] = IGNORED
+    return lm_loss(network, ids[:, :-1].clamp(min=0), targets[:, 1:])
+
+
 def extract_logits(
     network: GPT, examples: Sequence[Example], head_dropout: float = 0.0
 ) -> tuple[Tensor, Tensor, Tensor]:

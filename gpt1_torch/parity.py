@@ -21,6 +21,7 @@ from gpt1_jax.data.datasets import Windows
 from gpt1_jax.errors import require
 from gpt1_jax.model.fast.backend import choose_backend
 from gpt1_jax.model.functions import check_shapes, initial_weights, parameter_shapes, to_logits
+from gpt1_jax.model.modern import network_for
 from gpt1_jax.storage.models import read_model
 from gpt1_jax.training.pretraining import set_up_pretraining
 from gpt1_torch.gpt import GPT
@@ -83,7 +84,7 @@ def compare_model(
 
     shape = replace(shape, **dict.fromkeys(DROPOUT_KEYS, 0.0))  # type: ignore[arg-type]
     backend = replace(choose_backend(shape, jax.devices()[0], "float32"), dtype="float64")
-    ours = (network or gpt1_jax.GPT)(shape, backend)
+    ours = (network or network_for(shape))(shape, backend)
     if model:
         check_shapes(stored.weights, parameter_shapes(ours), model)
         weights = {name: stored.weights[name] for name in parameter_shapes(ours)}

@@ -30,14 +30,16 @@ def generate(
     """A continuation; for a seed, the one that gpt1_jax draws. `lines` overrides the run's."""
     lines = network.lines if lines is None else lines
     device, context = network.token_embedding.weight.device, network.positions
-    framing = Framing(replace(network.config, context=context), tokenizer, lines)
+    responds = bool(network.task and not network.task.has_head)
+    framing = Framing(replace(network.config, context=context), tokenizer, lines, responds)
     options = Sampling(**settings)
     require(options.num_beams == options.num_samples == 1, "The reference draws one sample.")
     ids = framing.encode_prompt(prompt)
     window, text = ids, Continuation(framing, ids, options.stop)
-    [stream], banned = random_streams([ids], options.seed), torch.tensor(framing.banned())
+    [stream] = random_streams([ids], options.seed)
     pieces = []
-    for _ in range(options.max_new_tokens):
+    for made in range(options.max_new_tokens):
+        banned = torch.tensor(framing.banned(may_end=made >= options.min_new_tokens))
         if len(window) > context:
             window = window[-max(1, context // 2) :]
         logits = network.logits(network(torch.tensor([window], device=device))[0, -1]).cpu()

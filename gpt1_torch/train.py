@@ -11,7 +11,6 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-import gpt1_jax
 from gpt1_jax import runtime
 from gpt1_jax.cli.arguments import parse_config
 from gpt1_jax.cli.display import run_command, say
@@ -28,6 +27,7 @@ from gpt1_jax.training.cost import activation_bytes, state_bytes
 from gpt1_jax.training.pretraining import set_up_pretraining
 from gpt1_jax.training.progress import displayed
 from gpt1_jax.training.run_setup import RunSetup
+from gpt1_jax.training.verdict import bits_per_byte
 from gpt1_torch.gpt import GPT
 from gpt1_torch.losses import IGNORED, lm_loss
 from gpt1_torch.optimizer import Optimizer, schedule
@@ -118,6 +118,7 @@ def train(
             new = _read(unread, setup, step, read_at)
             if pauses and setup.val:
                 new[-1]["val_loss"] = validation_loss(network, setup.val, rows, device)
+                new[-1]["val_bits_per_byte"] = bits_per_byte(setup, new[-1]["val_loss"])
             records += new
             folder.add_records(new)
             if pauses and best_validation(records) in (new[-1], None):
@@ -135,9 +136,10 @@ def _first_weights(setup: RunSetup) -> Weights:
     """JAX draws them, and must leave the GPU's memory to PyTorch."""
     os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
     from gpt1_jax.model.functions import parameter_shapes
+    from gpt1_jax.model.modern import network_for
     from gpt1_jax.training.first_weights import first_weights
 
-    shapes = parameter_shapes(gpt1_jax.GPT(setup.config.model))
+    shapes = parameter_shapes(network_for(setup.config.model)(setup.config.model))
     check_frozen(list(shapes), setup.config.train.freeze)
     runtime.require_weights_fit(sum(map(math.prod, shapes.values())))
     return first_weights(setup)
@@ -147,11 +149,17 @@ def _read(unread: list[Tensor], setup: RunSetup, last_step: int, since: float) -
     readings, now, optim = torch.stack(unread).tolist(), time.time(), setup.config.optim
     speed = sum(tokens for _, _, tokens in readings) / (now - since)
     records = []
-    for step, (loss, norm, _) in enumerate(readings, last_step - len(readings) + 1):
+    for step, (loss, norm, tokens) in enumerate(readings, last_step - len(readings) + 1):
         if not math.isfinite(loss + norm):
             raise RunError(f"The loss is not finite at step {step}. Try a lower optim.lr.")
         rate = optim.lr * schedule(optim, setup.steps, step - 1)
-        record = {"step": step, "loss": loss, "lr": rate, "grad_norm": norm}
+        record = {
+            "step": step,
+            "loss": loss,
+            "lr": rate,
+            "grad_norm": norm,
+            "tokens": round(tokens),
+        }
         records.append(record | {"tokens_per_s": speed, "time": now})
     return records
 

@@ -13,6 +13,7 @@ from gpt1_jax.data.tokenizer import Tokenizer
 from gpt1_jax.errors import require
 from gpt1_jax.storage.models import read_model
 from gpt1_torch.gpt import GPT
+from gpt1_torch.modern import Modern
 
 
 def from_weights(
@@ -20,7 +21,8 @@ def from_weights(
 ) -> GPT:
     """A network in evaluation mode, with its own copy of `weights`."""
     # The meta device saves drawing first values, but another class may need its buffers made.
-    with torch.device("meta") if network is GPT else nullcontext():
+    network = Modern if network is GPT and config.arch == "modern" else network
+    with torch.device("meta") if network in (GPT, Modern) else nullcontext():
         module = network(config, task) if task else network(config)
     shapes = {name: tuple(parameter.shape) for name, parameter in named(module).items()}
     unlike = {name for name, _ in shapes.items() ^ {n: w.shape for n, w in weights.items()}.items()}

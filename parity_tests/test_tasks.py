@@ -11,7 +11,7 @@ from gpt1_jax.inference.evaluator import Evaluator
 from gpt1_jax.model.fast.backend import Backend
 from gpt1_jax.model.gpt import GPT
 from gpt1_jax.model.losses import Objective
-from gpt1_torch.losses import task_loss
+from gpt1_torch.losses import completion_loss, task_loss
 from parity_tests.shared import SMALL, assert_close, both, gradients
 
 CASES = {  # shape, classes, the numbers of branches
@@ -58,3 +58,19 @@ def test_logits_loss_and_gradients(case):
     present = np.isfinite(expected)
     assert_close(logits[present], expected[present], 2e-5, "logits")
     assert (logits[~present] < -1e20).all()
+
+
+def test_packed_completion_against_padded_rows():
+    task, rng = Task("completion", (), (), "", (), "loss"), np.random.default_rng(0)
+    pairs = [[rng.integers(53, size=rng.integers(1, 12)) for _ in range(2)] for _ in range(13)]
+    examples = [Example(prompt, (response,)) for prompt, response in pairs]
+    dataset = Examples(examples)
+    batch = StepBatches(dataset, Order(dataset, 13, 0), Slicing(slices=1))(0).map(lambda x: x[0])
+    assert batch.example.max() > 1, "nothing was packed"
+    params, reference = both(SMALL, task=task)
+    objective = Objective(GPT(SMALL, Backend(query_block=16)), task)
+    loss, grads = jax.jit(jax.value_and_grad(objective))(params, batch)
+    expected = completion_loss(reference, examples)
+    expected.backward()
+    assert_close(loss, expected, 2e-5, "loss")
+    assert_close(grads, gradients(reference), 2e-5)

@@ -60,3 +60,18 @@ def test_a_gpu_gets_one_shape_of_whole_tiles():
     [shape] = {batches(step).ids.shape for step in range(200)}
     assert shape[-1] == 192 and shape[1] < 32
     assert batches(199).weight.sum() == dataset.sizes[order(199)].sum()
+
+
+def test_even_steps_hold_each_example_once_an_epoch_and_about_as_many_tokens():
+    sizes = np.random.default_rng(0).geometric(0.05, 320)
+    dataset = Examples(
+        [Example(np.ones(1, int), (np.ones(n, int),), 0) for n in sizes], is_task=True
+    )
+    order = Order(dataset, 32, 0, even=True)
+    epochs = np.reshape([order(step) for step in range(20)], (2, -1))
+    assert (np.sort(epochs) == np.arange(320)).all() and (epochs[0] != epochs[1]).mean() > 0.7
+    spreads = [
+        np.std([dataset.sizes[each(step)].sum() for step in range(20)])
+        for each in (order, Order(dataset, 32, 0))
+    ]
+    assert spreads[0] < spreads[1] / 3

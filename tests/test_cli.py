@@ -109,6 +109,7 @@ def test_help(gpt1, capsys, command):
     for flag in flags.keys() - {
         "dry_run",
         "fresh",
+        "interactive",
         "data",
         "out",
         "prompt",

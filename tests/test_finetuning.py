@@ -149,6 +149,12 @@ def test_always_the_commonest_class_is_no_success():
     )
     assert describe(report).startswith("f1 of 'ok' 0.947")
     assert doubt(report).endswith("than always answering 'ok'. It never predicts 'complaint'.")
+    at_random = np.eye(2)[[0, 1, 1, 1, 1] * 200], np.array([0] * 100 + [1] * 900)
+    assert "beats guessing" in doubt(
+        task_metrics(
+            replace(task, classes=("a", "b"), metric="f1"), at_random[0][:, ::-1], 1 - at_random[1]
+        )
+    )
     assert doubt(task_metrics(task, np.eye(2)[[0, 1] * 50], np.array([0, 1] * 50))) == ""
 
 

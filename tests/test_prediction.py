@@ -13,6 +13,7 @@ import pyarrow
 import pyarrow.parquet
 import pytest
 
+from gpt1_jax import UserError
 from gpt1_jax.inference import prediction
 
 TEXTS = [
@@ -110,6 +111,24 @@ def test_the_input_is_never_overwritten(gpt1, classifier, table):
     for out in "./new.csv", "link.csv":
         status, _, log = gpt1("predict", classifier.name, "--data", table, "--out", out)
         assert status == 2 and "being read" in log and table.read_bytes() == before
+
+
+def test_no_other_file_is_overwritten_but_earlier_predictions(classifier, tmp_path, monkeypatch):
+    (tmp_path / "train.csv").write_text("text,label\nthe cat,a\n")
+    with pytest.raises(UserError, match="holds no earlier predictions"):
+        classifier.write_predictions(["a"], tmp_path / "train.csv")
+    for text in "the cat", "the dog":
+        classifier.write_predictions([text], tmp_path / "out.csv")
+    with (tmp_path / "out.csv").open() as file, pytest.raises(UserError, match="being read"):
+        monkeypatch.setattr(sys, "stdin", file)
+        classifier.write_predictions("-", tmp_path / "out.csv")
+    assert read_back(tmp_path / "out.csv")[1][0] == "the dog"
+
+
+def test_sentences_are_never_cut_at_a_comma_without_asking(classifier, tmp_path):
+    (tmp_path / "new.csv").write_text("汤很好,很暗\n房间,好喝\n", "utf-8")
+    with pytest.raises(UserError, match="belong to its texts"):
+        classifier.predict(tmp_path / "new.csv", text="1")
 
 
 def test_a_bad_row_stops_it_before_any_output(gpt1, classifier, tmp_path, monkeypatch):

@@ -110,7 +110,6 @@ def test_one_column_keeps_its_commas(read):
         ("good\t1\t\nbad\t0\t\n", 2),
         ("good film\nbad film\n", 2),
         ("words\tstars\ngood\t5\nbad\t1\n", 2),
-        ("words\tmood\na\tpos\nb\tneg\nc\tpos\nd\tneg\n", 4),
     ],
 )
 def test_a_header_is_told_from_data(read, content, count):
@@ -231,3 +230,26 @@ def test_a_folder_for_each_class(tmp_path, caplog):
 def test_fasttext(read):
     table = read("__label__pos Kind staff; fine beds.\n__label__neg Dark.\n", "t.txt")
     assert table.rows == [["pos", "Kind staff; fine beds."], ["neg", "Dark."]]
+
+
+@pytest.mark.parametrize("first", ["words,mood", "nice soup,so-so"])
+def test_a_first_row_that_may_be_either_is_asked_about(read, first):
+    with pytest.raises(UserError, match="line 1 may be a header or a row"):
+        read(f"{first}\na,pos\nb,neg\nc,pos\nd,neg\n", numbered=True)
+
+
+@pytest.mark.parametrize(
+    "content, names, rows",
+    [
+        ("id,text,Created At\n1,good,May\n", HEADER, [["1", "good", "May"]]),
+        ("Good soup.\t1\n", ["1", "2"], [["Good soup.", "1"]]),
+        ("text, however, is all it is\n", HEADER, [["text, however, is all it is"]]),
+        ('{"error": 500} is all I get\n', HEADER, [['{"error": 500} is all I get']]),
+    ],
+)
+def test_when_a_text_file_is_a_table(read, content, names, rows):
+    assert read(content, "new.txt", lines_unless=names).rows == rows
+
+
+def test_a_quote_inside_a_cell_leaves_the_others_quoted(read):
+    assert read('text\nsay "x" ok\n"two\nlines"\n').strings(0) == ['say "x" ok', "two\nlines"]

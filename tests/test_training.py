@@ -238,3 +238,11 @@ def test_a_diverged_state_reaches_no_checkpoint(tiny, tmp_path):
     checkpoints = RunFolder(tmp_path).checkpoints
     arrays = [array for step in checkpoints.steps() for array in checkpoints.read(step).values()]
     assert arrays and all(np.isfinite(array).all() for array in arrays)
+
+
+def test_a_resumed_run_keeps_its_precision(tiny, tmp_path, monkeypatch, gpt1):
+    settings = tiny | {"model.width": 128, "out": "run"}
+    for steps, has_units in (1, True), (2, False):
+        monkeypatch.setattr("gpt1_jax.runtime.has_bfloat16_units", lambda x=has_units: x)
+        assert "bfloat16 matmuls" in gpt1("train", **settings | {"train.steps": steps})[2]
+    assert "bfloat16" not in gpt1("train", "--fresh", **settings | {"train.steps": 1})[2]

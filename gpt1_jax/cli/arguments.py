@@ -28,6 +28,7 @@ COMMANDS = {
     "export": "Write a folder that transformers loads.",
     "prepare": "Tokenize a corpus once, ahead of a long run.",
     "inspect": "Show each token's surprise, and with --out a page of what every layer does.",
+    "compare": "Set runs side by side: their settings, their scores, and with --out their curves.",
     "parity": "Compare JAX with PyTorch, layer by layer.",
 }
 USAGES = {
@@ -39,6 +40,7 @@ USAGES = {
     "export": "MODEL DIR",
     "prepare": "--data.path PATH --out DIR",
     "inspect": "MODEL --prompt TEXT [--out page.html]",
+    "compare": "RUN... [--out plot.png]",
     "parity": "MODEL | --config PRESET [--data PATH]",
 }
 MODEL_HELP = "A run folder, a Hugging Face format folder, or a hub name."
@@ -92,6 +94,10 @@ def parse_config(command: str, argv: Sequence[str]) -> tuple[Config, dict[str, A
 
 def parse_model_command(command: str, argv: Sequence[str]) -> dict[str, Any]:
     parser = _parser(command)
+    if command == "compare":
+        parser.add_argument("RUN", type=str, nargs="+", help="Run folders, of either framework.")
+        parser.add_argument("--out", type=str, default=None, help="The picture to write.")
+        return _parse(parser, argv)
     if command == "parity":
         add = partial(parser.add_argument, type=str, default=None)
         add("MODEL", nargs="?", help=MODEL_HELP)
@@ -122,6 +128,9 @@ def parse_model_command(command: str, argv: Sequence[str]) -> dict[str, Any]:
     )
     if command == "generate":
         parser.add_argument("--prompt", type=str, default="", help="The text to continue.")
+        parser.add_argument(
+            "--interactive", action="store_true", help="Answer each line that is typed."
+        )
         parser.add_fields(Sampling)
         return _parse(parser, argv)
     data_help = "Text, or a labelled table." if command == "eval" else "The table to label."
@@ -141,7 +150,7 @@ def parse_model_command(command: str, argv: Sequence[str]) -> dict[str, Any]:
 def _parser(command: str) -> Parser:
     usage = f"gpt1 {command} {USAGES[command]} [options]"
     parser = Parser(prog=f"gpt1 {command}", usage=usage, description=COMMANDS[command])
-    if command != "prepare":
+    if command not in ("prepare", "compare"):
         own = "Your own network, in place of GPT."
         parser.add_argument("--network", type=str, default=None, metavar="FILE.py:CLASS", help=own)
     return parser

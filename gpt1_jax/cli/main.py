@@ -15,6 +15,7 @@ import gpt1_jax
 from gpt1_jax import runtime
 from gpt1_jax.cli.arguments import COMMANDS, parse_config, parse_model_command
 from gpt1_jax.cli.display import run_command, say
+from gpt1_jax.cli.interactive import converse, print_continuation
 from gpt1_jax.cli.parity import parity
 from gpt1_jax.cli.user_code import import_class
 from gpt1_jax.config import Config
@@ -58,7 +59,7 @@ def _dispatch(command: str, argv: list[str]) -> None:
         _train(command, *parse_config(command, argv))
     else:
         run = {"generate": _generate, "eval": _eval, "predict": _predict, "export": _export}
-        run |= {"inspect": _inspect, "parity": parity}
+        run |= {"inspect": _inspect, "parity": parity, "compare": _compare}
         run[command](parse_model_command(command, argv))
 
 
@@ -79,10 +80,11 @@ def _train(command: str, config: Config, flags: dict[str, Any]) -> None:
             print(f"{name:17}{value}")
         return
     if command == "finetune":
-        folder = gpt1_jax.finetune(config.init, config, network=network, fresh=flags["fresh"]).name
+        model = gpt1_jax.finetune(config.init, config, network=network, fresh=flags["fresh"])
         if runtime.is_first_host():
-            print(folder)
-            say(f"Next: {_program()} predict {shlex.quote(folder)}{own} --data FILE")
+            print(model.name)
+            use = "generate {} --interactive" if model.responds else "predict {} --data FILE"
+            say(f"Next: {_program()} {use.format(shlex.quote(model.name) + own)}")
         return
 
     with displayed() as display:
@@ -109,7 +111,7 @@ def _prepare(config: Config) -> None:
 
     out = Path(str(config.out)).expanduser()
     sources = find_sources(config.data)
-    if config.preset == "auto":
+    if config.is_auto:
         hardware = auto.GPU if runtime.has_nvidia_card() else auto.CPU
         config = auto.choose_reading(config, sources, hardware.usual_work)
     print(prepare(config.data, read_tokenizer(config.data.tokenizer), out, sources))
@@ -117,17 +119,14 @@ def _prepare(config: Config) -> None:
 
 
 def _generate(flags: dict[str, Any]) -> None:
-    prompt = flags.pop("prompt")
+    require(
+        not (flags["interactive"] and flags["prompt"]), "Give --prompt or --interactive, not both."
+    )
     options = asdict(Sampling(**{name: flags[name] for name in Sampling.__annotations__}))
-    model = _load(flags)
-    if options["num_samples"] > 1:
-        separator = "\n" if model.lines else "\n\n---\n\n"
-        print(separator.join(prompt + text for text in model.generate(prompt, **options)))
-        return
-    for piece in model.stream(prompt, **options):
-        print(prompt + piece, end="", flush=True)
-        prompt = ""
-    print(prompt)
+    if flags["interactive"]:
+        converse(_load(flags), options)
+    else:
+        print_continuation(_load(flags), flags["prompt"], options)
 
 
 def _eval(flags: dict[str, Any]) -> None:
@@ -164,6 +163,21 @@ def _inspect(flags: dict[str, Any]) -> None:
         with replacing(out) as partial:
             partial.write_text(page(seen), encoding="utf-8")
         say(f"Open {out} in a browser.")
+
+
+def _compare(flags: dict[str, Any]) -> None:
+    from gpt1_jax.storage import comparison
+
+    out = Path(flags["out"]).expanduser() if flags["out"] else None
+    require(
+        not out or out.suffix.lower() in (".png", ".svg", ".pdf"),
+        "--out names a file such as plot.png.",
+    )
+    runs = [comparison.read_run(name) for name in flags["RUN"]]
+    print(*comparison.table_lines(runs), sep="\n")
+    if out:
+        comparison.plot(runs, out)
+        say(f"Wrote {out}")
 
 
 def _export(flags: dict[str, Any]) -> None:

@@ -34,10 +34,18 @@ class Sampling:
     """End before the first of these strings."""
     seed: int | None = None
     """Makes samples repeatable; null draws new ones each time."""
+    min_new_tokens: int = 0
+    """The end token is not drawn before this many tokens."""
 
     def __post_init__(self) -> None:
         check_range(self, "", "temperature seed", 0)
         check_range(self, "", "max_new_tokens top_k", 0, 2**31)
+        check_range(self, "", "min_new_tokens", 0)
+        require(
+            self.min_new_tokens <= self.max_new_tokens,
+            f"min_new_tokens exceeds max_new_tokens, which is {self.max_new_tokens}. Raise that "
+            "too.",
+        )
         check_range(self, "", "num_samples", 1, 100_001)
         check_range(self, "", "num_beams", 1, 257)
         check_range(self, "", "repetition_penalty", 0.01, 100)
@@ -80,6 +88,8 @@ class TableOptions:
     """For zero-shot scoring, text to put between a row's text and its choices or label words."""
     encoding: str | None = None
     """The file's encoding, if it is not UTF-8; null guesses it."""
+    max_new_tokens: int | None = None
+    """For completion, the most tokens in a response; null is 200."""
 
     def __post_init__(self) -> None:
         DataConfig(encoding=self.encoding)

@@ -11,7 +11,15 @@ from typing import Any
 import yaml
 
 from gpt1_jax.config.flags import SECTIONS, Parser
-from gpt1_jax.config.schema import DROPOUT_KEYS, Config, Origin, as_tuple, dotted, nested
+from gpt1_jax.config.schema import (
+    AUTO_PRESETS,
+    DROPOUT_KEYS,
+    Config,
+    Origin,
+    as_tuple,
+    dotted,
+    nested,
+)
 from gpt1_jax.errors import UserError, require
 
 _PACKAGE = Path(__file__).parents[1]
@@ -44,8 +52,10 @@ def load_config(
     changes = dotted(dict(overrides or {}))
     name = source or default_preset(changes)
     values, preset = read_settings(name), str(name) if name in preset_names() else None
-    if preset == "auto" and "model.heads" in changes:  # a width that they divide, until it is sized
-        values["model.width"] = changes["model.heads"]
+    if (
+        preset in AUTO_PRESETS and "model.heads" in changes
+    ):  # a width that they divide, until it is sized
+        values["model.width"] = 2 * changes["model.heads"]
     config = _changed(values, changes)
     given = frozenset(changes if preset else _merged(values, changes))
     return dataclasses.replace(config, origin=Origin(preset, not source, given, config.settings()))

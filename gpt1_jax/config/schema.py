@@ -11,9 +11,10 @@ from typing import Any, Literal
 
 from gpt1_jax.errors import UserError, require
 
-TaskShape = Literal["classification", "entailment", "similarity", "multiple_choice"]
-Metric = Literal["accuracy", "f1", "macro_f1", "matthews", "pearson", "spearman"]
+TaskShape = Literal["classification", "entailment", "similarity", "multiple_choice", "completion"]
+Metric = Literal["accuracy", "f1", "macro_f1", "matthews", "pearson", "spearman", "loss"]
 
+AUTO_PRESETS = ("auto", "modern")
 # A Newton-Schulz step in Muon maps each singular value s to as + bs³ + cs⁵.
 MUON_COEFFICIENTS = 3.4445, -4.7750, 2.0315
 
@@ -64,6 +65,8 @@ class ModelConfig:
     """Dropout rate on attention weights."""
     residual_dropout: float | None = None
     """Dropout rate on each sublayer's output."""
+    arch: Literal["gpt1", "modern"] = "gpt1"
+    """The paper's network, or one with rotary positions and other changes made since."""
 
     def __post_init__(self) -> None:
         check_range(self, "model.", "width heads context mlp_width vocab_size", 1)
@@ -73,6 +76,13 @@ class ModelConfig:
         require(
             self.width % self.heads == 0,
             f"model.heads ({self.heads}) must divide model.width ({self.width}).",
+        )
+        require(
+            self.arch == "gpt1" or self.norm == "pre", "model.arch modern needs model.norm pre."
+        )
+        require(
+            self.arch == "gpt1" or self.head_size % 2 == 0,
+            "model.arch modern turns a head's features in pairs, so width / heads must be even.",
         )
 
     @property
@@ -134,7 +144,7 @@ class TaskConfig:
     """The labelled table to fine-tune on."""
 
     name: str | None = None
-    """Or --task: classification, entailment, similarity, multiple_choice, or sst2, rte, ..."""
+    """Or --task: classification, entailment, similarity, multiple_choice, completion, ..."""
     train: str | None = None
     """Or --train: the training table, in CSV, Excel, JSON or Parquet, or a folder."""
     val: str | None = None
@@ -155,9 +165,12 @@ class TaskConfig:
     """Weight of the auxiliary language-model loss."""
     head_dropout: float = 0.1
     """Dropout rate on the task head's input."""
+    transfer_layers: int | None = None
+    """Take only the embeddings and this many layers from MODEL; null is all, -1 nothing."""
 
     def __post_init__(self) -> None:
         check_range(self, "task.", "lm_weight", 0)
+        check_range(self, "task.", "transfer_layers", -1)
         check_range(self, "task.", "head_dropout", 0, 1)
         freeze_strings(self, "text", "choices")
 
@@ -180,7 +193,12 @@ class Task:
 
     @property
     def is_regression(self) -> bool:
-        return self.shape != "multiple_choice" and not self.classes
+        return self.has_head and self.shape != "multiple_choice" and not self.classes
+
+    @property
+    def has_head(self) -> bool:
+        """Completion has none: it trains the language model itself, on the responses."""
+        return self.shape != "completion"
 
     def has_head_of(self, other: "Task") -> bool:
         """Whether a head that was trained for this task means the same in the other."""
@@ -339,6 +357,11 @@ class Config:
     @property
     def preset(self) -> str | None:
         return self.origin.preset if self.origin else None
+
+    @property
+    def is_auto(self) -> bool:
+        """Whether the model and the recipe are to be chosen from the text."""
+        return self.preset in AUTO_PRESETS
 
     def settings(self) -> dict[str, Any]:
         """Every setting, by its dotted key."""

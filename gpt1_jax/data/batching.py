@@ -24,9 +24,24 @@ ATTENTION_COST = 1 / 4000  # of one more token in a row, relative to all of a to
 class Order:
     """The items of every step, as a function of (seed, step). Steps run on across epochs."""
 
-    def __init__(self, dataset: Dataset, batch_size: int, seed: int) -> None:
+    def __init__(self, dataset: Dataset, batch_size: int, seed: int, even: bool = False) -> None:
+        """With `even`, each step mixes short and long examples, so that one shape fits most."""
         self.count, self.batch_size = len(dataset), batch_size
-        self._epoch = lru_cache(2)(lambda n: dataset.items(np.random.default_rng([seed, n])))
+
+        def epoch(number: int) -> NDArray:
+            items = dataset.items(rng := np.random.default_rng([seed, number]))
+            if not (even and isinstance(dataset, Examples)):
+                return items
+            # Sort them into as many piles as a batch has examples, and deal one from each in turn.
+            by_size = items[np.argsort(dataset.sizes[items], kind="stable")]
+            turns = np.arange(self.count) % batch_size
+            piles = np.split(by_size, np.cumsum(np.bincount(turns))[:-1])
+            items[np.argsort(turns, kind="stable")] = np.concatenate(
+                list(map(rng.permutation, piles))
+            )
+            return items
+
+        self._epoch = lru_cache(2)(epoch)
 
     def __call__(self, step: int) -> NDArray:
         epochs, places = np.divmod(step * self.batch_size + np.arange(self.batch_size), self.count)

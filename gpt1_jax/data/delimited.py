@@ -85,14 +85,14 @@ def _fit(lines: list[str], delimiter: str, names: Set[str]) -> tuple[int, bool, 
     top = max(rows[:10], key=lambda row: count_names(row, names), default=[])
     named = count_names(top, names)
     width = len(top) if named else max(widths, key=lambda n: (widths[n], n), default=0)
-    return named, width > 1, widths[width]
+    return named, width > 1, widths[width] if width > 1 else delimiter == ONE_COLUMN
 
 
 def _is_quoted(lines: list[str], delimiter: str) -> bool:
     """Whether quotes are a spreadsheet's syntax or, as in GLUE's TSV files, part of the text."""
     text = "".join(line for line in lines if '"' in line)
     quoted_cell = re.compile(rf'(?<![^{delimiter}\n])"((?:[^"]++|"")*+)"(?![^{delimiter}\n])')
-    if '"' in quoted_cell.sub("", text):
+    if re.search('(?m)^"' if delimiter == ONE_COLUMN else '"', quoted_cell.sub("", text)):
         return False  # a spreadsheet leaves no quote outside a quoted cell
     cells = quoted_cell.findall(text)
     counts = {line.count(delimiter) for line in lines if line.strip()}

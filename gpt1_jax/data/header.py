@@ -53,9 +53,17 @@ def find_header(path: Path, grid: Grid, names: Set[str], numbered: bool, is_shee
     filled = [sum(map(bool, row)) for row in rows[:HEAD_ROWS]]
     starts = [n for n in range(len(filled)) if filled[n] > max(filled[:n], default=0)]
     starts = [n for n in starts if n == 0 or filled[n - 1] == 1 or count_names(rows[n], names) > 1]
+    starts = [n for n in starts if n == 0 or not numbered or count_names(rows[n], names) > 1]
     start = max(starts, key=lambda n: (count_names(rows[n], names), filled[n] > 1))
     top, line = rows[start], list(head)[start]
-    if not _is_header(top, [row for row in rows[start:] if row != top], names, numbered):
+    is_header = _is_header(top, [row for row in rows[start:] if row != top], names, numbered)
+    require(
+        is_header is not None,
+        f"{path}, line {line} may be a header or a row of data: {', '.join(map(repr, top))}. If it "
+        "is a header, give columns by name and not by number. If not, add a line of names above "
+        "it.",
+    )
+    if not is_header:
         return Header(0, [], [str(n) for n in range(1, max(map(_width, rows)) + 1)])
     if start:
         log.warning("%s: skipped the title above line %d.", path, line)
@@ -96,7 +104,10 @@ def data_rows(path: Path, grid: Grid, header: Header) -> Iterator[tuple[int, Cel
         log.warning("%s: skipped %s of the header row.", path, counted(repeats, "repeat"))
 
 
-def _is_header(top: list[str], rows: list[list[str]], names: Set[str], numbered: bool) -> bool:
+def _is_header(
+    top: list[str], rows: list[list[str]], names: Set[str], numbered: bool
+) -> bool | None:
+    """None if there is no telling."""
     below = [{row[n] for row in rows if n < len(row)} for n in range(len(top))]
     columns = [(cell, cells) for cell, cells in zip(top, below) if cell]
     if count_names([cell for cell, cells in columns if cell not in cells], names):
@@ -104,13 +115,11 @@ def _is_header(top: list[str], rows: list[list[str]], names: Set[str], numbered:
     for cell, cells in columns:  # data: a label that comes again, a number or a sentence
         if cell in cells or NUMBER.fullmatch(cell) or len(cell) > 40 or cell[-1] in ".!?。！？":
             return False
-    # Words, then. Beside others, over a column of numbers or of a few labels, they are names.
-    return not numbered or any(
-        len(top) > 1
-        and cells
-        and (2 * len(cells) <= len(rows) or all(map(NUMBER.fullmatch, cells)))
-        for _, cells in columns
-    )
+    # Words, then. Beside others and over a column of numbers, they can only be names.
+    filled = [cells - {""} for _, cells in columns if len(top) > 1 and cells - {""}]
+    if not numbered or any(all(map(NUMBER.fullmatch, cells)) for cells in filled):
+        return True
+    return None if any(len(cells) < len(rows) for cells in filled) else False
 
 
 def _width(row: Cells) -> int:

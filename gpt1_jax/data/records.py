@@ -3,7 +3,7 @@
 import json
 import re
 from collections.abc import Iterable, Iterator, Set
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
 from itertools import chain
 from pathlib import Path
@@ -75,7 +75,17 @@ def identify(path: Path, encoding: str | None = None) -> DataFile:
         return DataFile(path, kind)
     encoding = encoding_of(path, encoding)
     with open_text(path, encoding) as file:
-        return DataFile(path, "json" if JSON_START.match(file.read(4096)) else kind, encoding)
+        return DataFile(path, "json" if _is_json(file.read(4096)) else kind, encoding)
+
+
+def _is_json(head: str) -> bool:
+    """A sentence may open with an object too, but then words follow that."""
+    if not JSON_START.match(head):
+        return False
+    with suppress(ValueError):  # the first object may be longer than the head
+        rest = head.lstrip()[json.JSONDecoder().raw_decode(head.lstrip())[1] :]
+        return not rest.partition("\n")[0].strip()[:1].isalnum()
+    return True
 
 
 def suffix_of(path: Path) -> str:

@@ -16,6 +16,7 @@ def beam_search(decoder: Decoder, options: Sampling, end_id: int) -> list[list[i
     finished: list[tuple[float, list[int]]] = []
 
     for length in range(1, options.max_new_tokens + 1):
+        decoder.allow_end(length > options.min_new_tokens)
         totals = (scores[:, None] + decoder.log_probs(sampler)).ravel()
         # Twice the width leaves enough to go on with, even if every beam ends here.
         best = np.argpartition(-totals, 2 * width - 1)[: 2 * width]

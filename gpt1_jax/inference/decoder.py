@@ -16,7 +16,7 @@ from gpt1_jax.inference.prompts import Framing
 from gpt1_jax.inference.sampling import Logits, Sampler
 from gpt1_jax.model.fast.backend import LOOPS_IN_GRAPH, QUICK_COMPILATION
 from gpt1_jax.model.functions import forward, to_logits
-from gpt1_jax.model.gpt import GPT, Cache, KeyValues, Visibility
+from gpt1_jax.model.gpt import GPT, Cache, Visibility
 from gpt1_jax.runtime import host_memory
 
 MOST_STEPS = 128  # in one call to the device
@@ -30,7 +30,12 @@ def cache_slots(config: ModelConfig, tokens: int) -> int:
 
 def rows_that_fit(config: ModelConfig, tokens: int) -> int:
     """How many texts of this length may be decoded together. A cache is at times held twice."""
-    row_bytes = 8 * config.layers * config.width * cache_slots(config, tokens)
+    row_bytes = (
+        (16 if config.arch == "modern" else 8)
+        * config.layers
+        * config.width
+        * cache_slots(config, tokens)
+    )
     return max(1, min(MOST_CACHE_BYTES, host_memory() // 6) // row_bytes)
 
 
@@ -53,7 +58,9 @@ class Decoder:
         new_tokens: int,
         framing: Framing,
     ) -> None:
-        self.network, self.params, self.banned = network, params, jax.device_put(framing.banned())
+        self.network, self.params = network, params
+        self._banned = {x: jax.device_put(framing.banned(may_end=x)) for x in (True, False)}
+        self.allow_end(True)
         self.context = framing.config.context
         self.slots = cache_slots(framing.config, max(map(len, prompts)) + new_tokens)
         self.windows = [list(prompt) for prompt in prompts]  # the tokens that each row sees
@@ -61,6 +68,9 @@ class Decoder:
         for row, prompt in enumerate(prompts):
             self.seen[row, prompt] = True
         self._prefill()
+
+    def allow_end(self, is_allowed: bool) -> None:
+        self.banned = self._banned[is_allowed]
 
     def sample(self, sampler: Sampler, uniforms: Float[NDArray, "steps B"], end_id: int) -> NDArray:
         """Append a token for each uniform draw, or fewer if the cache fills or all rows end."""
@@ -128,7 +138,8 @@ def _prefill(network: GPT, params: dict, ids: Int[Array, "B T"], slots: int) -> 
     config = network.config
     empty = jnp.zeros((len(ids), config.heads, ids.shape[1], config.head_size), network.ops.dtype)
     visible = Visibility(jnp.broadcast_to(jnp.arange(ids.shape[1]), ids.shape))
-    _, cache = forward(network, params, ids, visible, (KeyValues(empty, empty),) * config.layers)
+    block_cache = getattr(network, "block_cache", GPT.block_cache)(empty)
+    _, cache = forward(network, params, ids, visible, (block_cache,) * config.layers)
     spare = [(0, 0), (0, 0), (0, slots - ids.shape[1]), (0, 0)]
     return jax.tree.map(lambda buffer: jnp.pad(buffer, spare), cache)
 

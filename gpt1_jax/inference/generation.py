@@ -70,7 +70,9 @@ def sample_ids(
         if not len(uniforms):
             drawn = np.stack([stream.random(MOST_STEPS, np.float32) for stream in streams], axis=1)
             uniforms = drawn[:, rows]
-        tokens = decoder.sample(sampler, uniforms[: min(steps, left)], framing.end_id)
+        owed = max(0, options.min_new_tokens - (options.max_new_tokens - left))
+        decoder.allow_end(not owed)
+        tokens = decoder.sample(sampler, uniforms[: min(steps, owed or left)], framing.end_id)
         uniforms, left = uniforms[tokens.shape[1] :], left - tokens.shape[1]
         yield tokens[: len(prompts)].tolist()
 

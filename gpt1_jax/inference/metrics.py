@@ -56,6 +56,8 @@ def doubt(report: Report) -> str:
         return f"This model does no better than always answering {_answer(report)}.{missed}"
     if report["interval"][0] <= baseline:
         return f"These rows do not show that it beats always answering {_answer(report)}.{missed}"
+    if report["interval"][0] <= report.get("chance", baseline):
+        return f"These rows do not show that it beats guessing ({report['chance']:.3f}).{missed}"
     return missed.strip()
 
 
@@ -105,6 +107,10 @@ def _of_classes(task: Task, logits: NDArray, labels: NDArray) -> Report:
     report["baseline"] = {"answer": answer} | {
         name: float(SCORES[name](true * always, true, len(labels) * always)) for name in names
     }
+    # Guessing can beat that, in F1: by another constant answer, or at random in these proportions.
+    guesses = np.vstack([np.eye(count), predicted / len(labels)])
+    guessed = SCORES[task.metric](guesses * true, true + 0 * guesses, guesses * len(labels))
+    report["chance"] = float(guessed.max())
     if task.classes:
         report["f1_class"] = task.classes[1] if count == 2 else None
         columns = {

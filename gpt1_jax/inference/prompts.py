@@ -1,5 +1,6 @@
 """The text side of generation, shared by both frameworks: prompts in, continuations out."""
 
+import logging
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -8,8 +9,11 @@ import numpy as np
 from numpy.typing import NDArray
 
 from gpt1_jax.config import ModelConfig
+from gpt1_jax.data.tables import pairs
 from gpt1_jax.data.tokenizer import RESERVED, Tokenizer
 from gpt1_jax.errors import require
+
+log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -19,10 +23,13 @@ class Framing:
     config: ModelConfig  # with the context that training reached
     tokenizer: Tokenizer
     lines: bool
+    responds: bool = False  # fine-tuned for completion, so that each text answers a prompt
 
     @property
     def end_id(self) -> int:
         """The token that ends a text, or -1 if there is none."""
+        if self.responds:
+            return pairs.end_id(self.tokenizer)
         end_id = self.tokenizer.separator_id if self.lines else self.tokenizer.end_id
         return -1 if end_id is None else end_id
 
@@ -35,15 +42,19 @@ class Framing:
             [] if start_id is None or "add_bos_token" not in self.tokenizer.markers else [start_id]
         )
 
-    def banned(self) -> NDArray[np.bool_]:
+    def banned(self, may_end: bool = True) -> NDArray[np.bool_]:
         """Which ids are never sampled: our special ones but the end, and rows with no token."""
         banned = np.arange(self.config.vocab_size) >= self.tokenizer.vocab_size
         for token, id_ in self.tokenizer.special_ids.items():
             banned[id_] = token in RESERVED and id_ != self.end_id
+        if not may_end and self.end_id >= 0:
+            banned[self.end_id] = True
         return banned
 
     def encode_prompt(self, prompt: str) -> list[int]:
         prompt = prompt.replace("\r\n", "\n")
+        if self.responds:
+            return self._framed(prompt.strip())
         self.tokenizer.require_known(prompt, "The prompt")
         ids = self.prefix + self.tokenizer.encode_prompt(prompt) or self._opening()
         require(
@@ -52,6 +63,12 @@ class Framing:
             f"{self.config.context:,}. Shorten it.",
         )
         return ids
+
+    def _framed(self, prompt: str) -> list[int]:
+        ids, room = self.tokenizer.encode(prompt), self.config.context - 2
+        if len(ids) > room:
+            log.warning("A prompt lost its start, to fit %d tokens.", self.config.context)
+        return pairs.frame_prompt(ids, self.tokenizer, room).tolist()
 
     def _opening(self) -> list[int]:
         """What a text starts from when there is no prompt.
@@ -85,7 +102,7 @@ class Continuation:
 
     def __init__(self, framing: Framing, prompt: Sequence[int], stops: Sequence[str]) -> None:
         self.decode, self.end_id, self.stops = framing.tokenizer.decode, framing.end_id, stops
-        self.ids = [id_ for id_ in prompt if id_ != self.end_id]
+        self.ids = [] if framing.responds else [id_ for id_ in prompt if id_ != self.end_id]
         self.decoded = len(self.decode(self.ids))
         self.held = ""
         self.has_ended = False

@@ -1,5 +1,6 @@
 """How a model gives a table's rows their logits: by a fine-tuned head, or zero-shot."""
 
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
@@ -7,18 +8,21 @@ import numpy as np
 from numpy.typing import NDArray
 
 from gpt1_jax.config import Task, TaskConfig
-from gpt1_jax.config.inference import TableOptions
+from gpt1_jax.config.inference import Sampling, TableOptions
 from gpt1_jax.data.datasets import Example, Examples
-from gpt1_jax.data.tables.columns import TEXT_NAMES, adapt_columns
+from gpt1_jax.data.tables.columns import TEXT_NAMES, adapt_columns, require_no_cut_sentences
 from gpt1_jax.data.tables.known_tasks import known_task
 from gpt1_jax.data.tables.opening import Data
-from gpt1_jax.data.tables.table import Table, TableReader
+from gpt1_jax.data.tables.table import Entry, Table, TableReader
 from gpt1_jax.data.tables.task_inputs import Tally, encode_rows, fit_choices, task_examples
-from gpt1_jax.data.tables.tasks import TableRow, describe_table, open_for
+from gpt1_jax.data.tables.tasks import TableRow, as_read_by, describe_table, open_for
 from gpt1_jax.errors import require
 from gpt1_jax.inference.evaluator import Evaluator
+from gpt1_jax.inference.generation import MOST_ROWS, generate_pieces
 from gpt1_jax.inference.prompts import Framing
 
+SINGLE_TEXTS = ("classification", "completion")
+RESPONSE_TOKENS = 200  # the most that `predict` and `eval` let a response have
 SENTIMENT_WORDS, SENTIMENT_SUFFIX = ("0=negative", "1=positive"), "very"  # the paper's, for SST-2
 
 
@@ -47,22 +51,53 @@ class TableScorer:
             )
         else:
             require(options.task, "This model is not fine-tuned. To use it zero-shot, give --task.")
+        require(
+            options.max_new_tokens is None or self.framing.responds,
+            "max_new_tokens is for a model that was fine-tuned for completion.",
+        )
         named = self._asked_task() if learned else self._config()
         shape = learned.shape if learned else known_task(options.task).shape
         lines_unless = None
-        if shape == "classification" and not labelled and options.text in ((), ("1",)):
+        if shape in SINGLE_TEXTS and not labelled and options.text in ((), ("1",)):
             lines_unless = (*learned.text, learned.label) if learned else (*TEXT_NAMES, "label")
-            lines_unless = tuple(name for name in lines_unless if not name.isdecimal())
         return open_for(data, named, options.encoding, lines_unless)
+
+    def table(self, reader: TableReader, entries: list[Entry], labelled: bool) -> Table:
+        table = reader.table(entries)
+        return as_read_by(self.learned.shape, table, labelled) if self.learned else table
+
+    def responses(self, rows: Sequence[TableRow], tally: Tally) -> list[str]:
+        """The likeliest token each time. A prompt that comes again is answered once."""
+        copies = Counter(row.texts[0].strip() for row in rows)
+        prompts, context = list(copies), self.framing.config.context
+        encoded = encode_rows([[prompt] for prompt in prompts], self.framing.tokenizer, tally)
+        tally.cut_rows += sum(
+            copies[x] for x, [ids] in zip(prompts, encoded) if len(ids) > context - 2
+        )
+        options = Sampling(self.options.max_new_tokens or RESPONSE_TOKENS, temperature=0)
+        found, evaluator = dict.fromkeys(prompts, ""), self.evaluator
+        in_order = sorted(prompts, key=len)
+        for first in range(0, len(prompts), MOST_ROWS):
+            group = in_order[first : first + MOST_ROWS]
+            for row, text in generate_pieces(
+                evaluator.network, evaluator.params, self.framing, group, options
+            ):
+                found[group[row]] += text
+            if evaluator.on_items:
+                evaluator.on_items(sum(map(copies.__getitem__, group)))
+        return [found[row.texts[0].strip()] for row in rows]
 
     def task_for(self, reader: TableReader, table: Table, labelled: bool) -> Task:
         """The task, with the columns that it has in this table."""
         if not self.learned:
             return self._zero_shot_task(table, labelled)
-        if reader.is_lines and self.learned.shape == "classification":
+        if reader.is_lines and self.learned.shape in SINGLE_TEXTS:
             return replace(self.learned, text=("1",))
         task = self._asked_task()
-        return task if self.options.text else adapt_columns(task, table, labelled)
+        task = task if self.options.text else adapt_columns(task, table, labelled)
+        if not (labelled or table.has_header or self.learned.text[0].isdecimal()):
+            require_no_cut_sentences(task, table)
+        return task
 
     def logits(self, task: Task, rows: Sequence[TableRow], tally: Tally) -> NDArray:
         if self.learned:

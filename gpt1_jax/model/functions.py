@@ -114,7 +114,7 @@ def _init(network: GPT, task: Task | None, seed: int) -> dict[str, Array]:
         f"A network's only variables can be its params, not {', '.join(variables)}.",
     )
     params = dict(variables["params"])
-    if task:
+    if task and task.has_head:
         head, states = task_head(network.config, task), np.zeros((1, network.config.width), "f")
         params["task_head"] = head.init(head_key, states)["params"]
     return dotted(params)

@@ -97,6 +97,11 @@ class GPT(Layer):
         """The paper scores a token by how well the hidden state matches that token's embedding."""
         return (self.token_embedding if self.config.tied_head else self.head).weight
 
+    @staticmethod
+    def block_cache(empty: Float[Array, "B H S K"]) -> Any:
+        """What decoding keeps for each block, before there is any text."""
+        return KeyValues(empty, empty)
+
 
 class Block(Layer):
     """Attention lets the tokens exchange information, and the MLP then works on each alone."""

@@ -33,7 +33,7 @@ class Objective:
         totals = total_weights(batch) if totals is None else totals
         network_seed, head_seed = split_seed(seed, 2)
         hidden = hidden_states(network, params, batch, network_seed)
-        if task is None:
+        if task is None or not task.has_head:
             return lm_loss(network, params, hidden, batch) / totals[0]
 
         assert batch.labels is not None

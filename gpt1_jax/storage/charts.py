@@ -12,14 +12,19 @@ PLOTTED_POINTS = 400
 EVENT_EVERY = 10  # steps
 
 
+def smoothed_losses(records: list[StepLog]) -> np.ndarray:
+    """Rows of a step and a loss, each the mean of a stretch of the run."""
+    points = np.array([(record["step"], record["loss"]) for record in records])
+    groups = np.array_split(points, min(len(points), PLOTTED_POINTS))
+    return np.array([group.mean(axis=0) for group in groups])
+
+
 def plot_loss(records: list[StepLog], path: Path) -> None:
     from matplotlib.figure import Figure
 
     figure = Figure(figsize=(7, 4))
     axes = figure.subplots(gridspec_kw={"left": 0.09, "right": 0.97, "top": 0.96, "bottom": 0.13})
-    points = np.array([(record["step"], record["loss"]) for record in records])
-    groups = np.array_split(points, min(len(points), PLOTTED_POINTS))
-    axes.plot(*np.transpose([group.mean(axis=0) for group in groups]), label="training")
+    axes.plot(*smoothed_losses(records).T, label="training")
     validated = [(record["step"], record["val_loss"]) for record in records if "val_loss" in record]
     if validated:
         axes.plot(*np.transpose(validated), "o-", markersize=4, label="validation")

@@ -17,6 +17,13 @@ from gpt1_jax.storage.atomic import is_vacant, replacing
 from gpt1_jax.storage.huggingface import CONFIG_KEYS, OUR_KEY, their_name, transposed
 from gpt1_jax.storage.stored_model import WEIGHTS_FILE, StoredModel, write_weights
 
+# As data/tables/pairs.py frames a conversation: all turns but the last answer make the prompt.
+CHAT_TEMPLATE = (
+    "{% set answered = messages[-1].role == 'assistant' and not add_generation_prompt %}"
+    "{% set turns = messages[:-1] if answered else messages %}"
+    "<|start|>{{ turns | map(attribute='content') | map('trim') | select | join('\\n') }}"
+    "<|delimiter|>{% if answered %}{{ messages[-1].content | trim }}<|extract|>{% endif %}"
+)
 CARD = """\
 ---
 library_name: transformers
@@ -48,13 +55,13 @@ def write_folder(model: StoredModel, folder: Path) -> None:
     weights, special = _their_weights(model), _special_tokens(model)
     ids = {f"{key}_id": model.tokenizer.pipeline.token_to_id(x) for key, x in special.items()}
     ids = {key: ids.get(key) for key in ("bos_token_id", "eos_token_id", "pad_token_id")}
-    if model.lines:
+    if model.lines and not model.task:
         ids["bos_token_id"] = ids["eos_token_id"] = model.tokenizer.separator_id
     settings = {
         "config.json": _their_config(model) | ids,
         "tokenizer_config.json": _tokenizer_config(model) | special,
     }
-    if not model.task:
+    if not _classifies(model):
         settings["generation_config.json"] = _generation_config(model) | ids
     texts = {name: json.dumps(values, indent=2) for name, values in settings.items()}
     texts |= model.tokenizer.files() | {"tokenizer.json": _their_tokenizer(model).to_str()}
@@ -65,12 +72,25 @@ def write_folder(model: StoredModel, folder: Path) -> None:
             (partial / name).write_text(text, encoding="utf-8")
 
 
+def _classifies(model: StoredModel) -> bool:
+    return bool(model.task and model.task.has_head)
+
+
+def _responds(model: StoredModel) -> bool:
+    return bool(model.task and not model.task.has_head)
+
+
 def _require_equivalent(model: StoredModel) -> None:
     config, shape = model.config, model.task.shape if model.task else None
     require(
         model.network is None,
         f"Cannot export the network {model.network}: transformers has only GPT-1 and GPT-2. If "
         "its weights can be merged into GPT's, as LoRA's can, export a Model of those.",
+    )
+    require(
+        config.arch == "gpt1",
+        f"Cannot export model.arch {config.arch}: transformers has no network that equals it. "
+        "gpt1_torch.load opens it in PyTorch.",
     )
     require(
         shape not in ("similarity", "multiple_choice"),
@@ -85,7 +105,7 @@ def _require_equivalent(model: StoredModel) -> None:
 
 def _their_weights(model: StoredModel) -> Weights:
     ours, theirs, config = dict(model.weights), {}, model.config
-    if model.task:
+    if _classifies(model):
         # Their head has no bias. The last LayerNorm's bias can do its work: shifting the hidden
         # state by d adds head @ d to the logits, so we solve for the d that adds our bias.
         head, bias = ours.pop("task_head.weight"), ours.pop("task_head.bias")
@@ -112,13 +132,13 @@ def _their_config(model: StoredModel) -> dict[str, Any]:
         settings[CONFIG_KEYS[f"{site}_dropout"][0]] = config.dropout_rate(site)  # type: ignore
     settings["n_ctx"] = config.context  # which llama.cpp's converter reads
     settings[OUR_KEY] = {"lines": model.lines, "task": asdict(task) if task else None}
-    if task:
+    if task and task.has_head:
         names = task.classes or (task.label,)
         settings["id2label"] = dict(enumerate(names))
         settings["label2id"] = {name: index for index, name in enumerate(names)}
         settings["problem_type"] = "single_label_classification" if task.classes else "regression"
         settings["tie_word_embeddings"] = True
-    head = "ForSequenceClassification" if task else "LMHeadModel"
+    head = "ForSequenceClassification" if _classifies(model) else "LMHeadModel"
     if config.norm == "pre":
         gelu = "gelu_new" if config.gelu == "tanh" else "gelu"
         kind = {"model_type": "gpt2", "architectures": [f"GPT2{head}"], "activation_function": gelu}
@@ -135,6 +155,8 @@ def _special_tokens(model: StoredModel) -> dict[str, str]:
     if special and END not in tokenizer.special_ids and "bos_token" not in tokenizer.markers:
         special["bos_token"] = special["eos_token"]
     spare = UNKNOWN if UNKNOWN in tokenizer.special_ids else special.get("eos_token")
+    if _responds(model):
+        special = {"bos_token": TASK_TOKENS[0], "eos_token": TASK_TOKENS[-1]}
     return special | ({"unk_token": spare, "pad_token": spare} if spare else {})
 
 
@@ -143,7 +165,7 @@ def _their_tokenizer(model: StoredModel) -> tokenizers.Tokenizer:
     ours = model.tokenizer
     pipeline = tokenizers.Tokenizer.from_str(ours.to_json())
 
-    def template(single: str, pair: str | None, **ids: int) -> Any:
+    def template(single: str, pair: str | None, ids: dict[str, int]) -> Any:
         special = [
             {"id": key, "ids": [x], "tokens": [pipeline.id_to_token(x)]} for key, x in ids.items()
         ]
@@ -151,11 +173,16 @@ def _their_tokenizer(model: StoredModel) -> tokenizers.Tokenizer:
 
     if model.task:
         ids = dict(zip(["start", "mark", "end"], (ours.special_ids[x] for x in TASK_TOKENS)))
-        pipeline.post_processor = template("start $A end", "start $A mark $B end", **ids)
+        forms = (
+            ("start $A mark", None)
+            if _responds(model)
+            else ("start $A end", "start $A mark $B end")
+        )
+        pipeline.post_processor = template(forms[0], forms[1], ids)
         strip = normalizers.Replace(tokenizers.Regex(r"\A[\s\x1c-\x1f]+|[\s\x1c-\x1f]+\z"), "")
         pipeline.normalizer = normalizers.Sequence([strip, *filter(None, [pipeline.normalizer])])
     elif model.lines:
-        pipeline.post_processor = template("start $A", None, start=ours.separator_id)
+        pipeline.post_processor = template("start $A", None, {"start": ours.separator_id})
     return pipeline
 
 
@@ -164,18 +191,18 @@ def _tokenizer_config(model: StoredModel) -> dict[str, Any]:
         "tokenizer_class": "PreTrainedTokenizerFast",  # the model's own class would split anew
         "model_max_length": model.config.context,
         "model_input_names": ["input_ids", "attention_mask"],  # type ids would be embedded too
-        "padding_side": "right" if model.task else "left",
-        "split_special_tokens": True,
+        "padding_side": "right" if _classifies(model) else "left",
+        # A chat template writes its markers as text, so the tokenizer has to find them there.
+        "split_special_tokens": not _responds(model),
         "clean_up_tokenization_spaces": False,
-    }
+    } | ({"chat_template": CHAT_TEMPLATE} if _responds(model) else {})
 
 
 def _generation_config(model: StoredModel) -> dict[str, Any]:
     """Our defaults for sampling. A text ends with the context, since it cannot slide there."""
     tokenizer = model.tokenizer
-    never = [
-        x for name, x in tokenizer.special_ids.items() if name in RESERVED and x != tokenizer.end_id
-    ]
+    end = _special_tokens(model).get("eos_token")
+    never = [x for name, x in tokenizer.special_ids.items() if name in RESERVED and name != end]
     never += range(tokenizer.vocab_size, model.config.vocab_size)
     sampling = {"do_sample": True, "temperature": Sampling.temperature, "top_k": Sampling.top_k}
     return sampling | {"max_length": model.usable_context, "suppress_tokens": never or None}
@@ -186,7 +213,12 @@ def _card(model: StoredModel) -> str:
     facts["note"] = "The prompt and its continuation must fit the context together."
     if model.lines:
         facts["note"] += " It was trained on single lines, and stops at the end of one."
-    if task := model.task:
+    if _responds(model):
+        facts["note"] = (
+            "It answers a prompt, or a list of messages. In transformers, a prompt that "
+        )
+        facts["note"] += f"spells {', '.join(TASK_TOKENS)} gets those markers, not their text."
+    elif task := model.task:
         text = (
             '{"text": "A premise", "text_pair": "A hypothesis"}'
             if task.shape == "entailment"

@@ -48,13 +48,14 @@ GPT2_GELUS = {"gelu_new": "tanh", "gelu_pytorch_tanh": "tanh", "gelu_fast": "tan
 SHARDS_FILE = f"{WEIGHTS_FILE}.index.json"
 
 
-def read_folder(folder: Path, splitting: Splitting) -> StoredModel:
+def read_folder(folder: Path, splitting: Splitting, lazily: bool = False) -> StoredModel:
     settings = read_settings(folder)
     config, ours = model_config(settings, folder), settings.get(OUR_KEY, {})
     theirs: dict[str, Any] = {}
     for file in weight_files(folder):
         theirs |= {
-            n.removeprefix("transformer."): x for n, x in read_weights(folder / file).items()
+            n.removeprefix("transformer."): x
+            for n, x in read_weights(folder / file, lazily).items()
         }
     if "lm_head.weight" in theirs:
         # As in transformers 5, a head that differs from the embedding is used, whatever the config.
@@ -68,8 +69,8 @@ def read_folder(folder: Path, splitting: Splitting) -> StoredModel:
         for name in (f"{layer}.{leaf}" for layer in layers for leaf in ("weight", "bias"))
         if (their := their_name(name, config)) in theirs
     }
-    task = Task(**ours["task"]) if ours.get("task") and "score.weight" in theirs else None
-    if task:
+    task = Task(**ours["task"]) if ours.get("task") else None
+    if task and "score.weight" in theirs:
         weights["task_head.weight"] = theirs["score.weight"]
         weights["task_head.bias"] = np.zeros(task.outputs, np.float32)
     tokenizer = read_tokenizer(folder, splitting)

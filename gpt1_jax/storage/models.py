@@ -12,12 +12,14 @@ from gpt1_jax.storage.run_folder import RunFolder
 from gpt1_jax.storage.stored_model import StoredModel
 
 
-def read_model(name: str | os.PathLike, splitting: Splitting = "openai") -> StoredModel:
+def read_model(
+    name: str | os.PathLike, splitting: Splitting = "openai", lazily: bool = False
+) -> StoredModel:
     local = _local_folder(str(name))
     folder = local or hub.download_config(str(name))
     if RunFolder(folder).exists():
         require(splitting == "openai", f"{name} keeps its own tokenizer. Leave out --splitting.")
-        return RunFolder(folder).read_model()
+        return RunFolder(folder).read_model(lazily)
     require(
         (folder / "config.json").exists(),
         f"{name} is no model: it has neither a run's config.yaml nor a config.json.",
@@ -28,7 +30,7 @@ def read_model(name: str | os.PathLike, splitting: Splitting = "openai") -> Stor
     if not local:
         hub.download_tokenizer(str(name), folder)
         hub.download_weights(str(name), folder)
-    model = huggingface.read_folder(folder, splitting)
+    model = huggingface.read_folder(folder, splitting, lazily)
     require(
         model.tokenizer.vocab_size <= model.config.vocab_size,
         f"The tokenizer of {name} has more tokens than its weights have rows.",

@@ -42,7 +42,7 @@ FREE_KEYS = (
     *("train.precision", "train.remat", "train.deterministic", "cluster."),
     *("data.path", "data.val_path", "data.encoding", "data.column", "data.tokenizer"),
     *("data.vocab_size", "task.train", "task.val", "init", "out", "run.format"),
-    *("run.request", "run.positions", "run.precisions"),
+    *("run.request", "run.positions", "run.precisions", "run.held_out"),
 )
 # The name of the user's own network class, and whether the optimizer is the user's too.
 NO_OWN_CODE = {"network": None, "own_optimizer": False}
@@ -279,12 +279,12 @@ class RunFolder:
     def publish(self, record: StepLog, weights: Weights) -> None:
         write_weights(weights, self.weights_file, metrics=json.dumps(record))
 
-    def read_model(self) -> StoredModel:
+    def read_model(self, lazily: bool = False) -> StoredModel:
         settings = self.settings()
         config, task = ModelConfig(**settings["model"]), settings["run"]["task"]
         task = Task(**task) if task else None
         finished = self.weights_file.exists()
-        weights = read_weights(self.weights_file) if finished else self.best_checkpoint()[1]
+        weights = read_weights(self.weights_file, lazily) if finished else self.best_checkpoint()[1]
         tokenizer = Tokenizer.from_file(self.path / "tokenizer.json")
         lines, positions = settings["data"]["format"] == "lines", settings["run"].get("positions")
         return StoredModel(

@@ -1,7 +1,8 @@
 """A model as files hold it, for either framework."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Any
 
 import ml_dtypes  # noqa: F401 (teaches NumPy bfloat16, which some files use)
 import numpy as np
@@ -42,14 +43,38 @@ class StoredModel:
         )
 
 
-def read_weights(path: Path) -> Weights:
+@dataclass(frozen=True)
+class Unread:
+    """A weight that stays in its file until NumPy asks for it."""
+
+    file: Any
+    name: str
+    is_transposed: bool = False
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return tuple(self.file.get_slice(self.name).get_shape()[:: -1 if self.is_transposed else 1])
+
+    @property
+    def T(self) -> "Unread":
+        return replace(self, is_transposed=not self.is_transposed)
+
+    def __array__(self, *_: Any, **__: Any) -> np.ndarray:
+        weight = self.file.get_tensor(self.name).astype(np.float32, copy=False)
+        return weight.T if self.is_transposed else weight
+
+
+def read_weights(path: Path, lazily: bool = False) -> Weights:
+    """Read `lazily`, a model can be rounded piece by piece, and is never held whole in float32."""
     try:
-        weights = safetensors.numpy.load_file(path)
+        # Mapping the file, which is the default, would count it twice in the memory used.
+        file = safetensors.safe_open(path, "numpy", backend="pread")
+        unread: dict[str, Any] = {name: Unread(file, name) for name in file.keys()}  # noqa: SIM118
+        return unread if lazily else {name: np.asarray(each) for name, each in unread.items()}
     except (safetensors.SafetensorError, OSError) as error:
         raise UserError(
             f"{path} is damaged or cut short ({error}). Copy or download it again."
         ) from error
-    return {name: weight.astype(np.float32, copy=False) for name, weight in weights.items()}
 
 
 def read_metadata(path: Path) -> dict[str, str]:

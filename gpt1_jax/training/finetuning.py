@@ -14,6 +14,7 @@ from gpt1_jax.data.datasets import Examples
 from gpt1_jax.data.tables.holding_out import count_overlap, hold_out
 from gpt1_jax.data.tables.known_tasks import known_task
 from gpt1_jax.data.tables.opening import Data
+from gpt1_jax.data.tables.pairs import JOINER
 from gpt1_jax.data.tables.task_inputs import Tally, task_examples
 from gpt1_jax.data.tables.tasks import TableRow, read_table_for, read_training_table
 from gpt1_jax.errors import UserError, require
@@ -49,6 +50,11 @@ def set_up_finetuning(
     """`in_memory` may hold tables that take the place of "task.train" and "task.val"."""
     base, in_memory = read_base(), in_memory or {}
     base.require_network(own.network, config.init)
+    require(
+        (config.task.transfer_layers or 0) <= base.config.layers,
+        f"task.transfer_layers exceeds the {counted(base.config.layers, 'layer')} of "
+        f"{config.init}.",
+    )
     if not (own or in_memory) and (setup := _format_1_run(base, config)):
         return replace(setup, read_base=read_base, is_resumed=True)
 
@@ -72,7 +78,7 @@ def set_up_finetuning(
     classes += " that are weighed alike" if config.task.balance else ""
     validation = f" and {len(val):,} to validate by {task.metric}" if val else ""
     log.info("%s to train on%s%s.", counted(len(train), "row"), validation, classes)
-    if base.task:
+    if base.task and base.task.has_head:
         fate = "Keeping" if base.task.has_head_of(task) else "The task is another, so replacing"
         log.info("%s the trained head of %s.", fate, config.init)
     return with_own_code(replace(setup, read_base=read_base), own)
@@ -87,7 +93,10 @@ def _setup(
     is_format_1: bool = False,
 ) -> RunSetup:
     """`tables` are the rows as they were given, and `splits` those to train and validate on."""
-    tokenizer = base.tokenizer.for_task("".join((*row.texts, *row.choices)) for row in tables[0])
+    tokenizer = base.tokenizer.for_task(
+        "".join((*row.texts, *row.choices, row.response, JOINER * (not task.has_head)))
+        for row in tables[0]
+    )
     model = model_config(config.model, base, tokenizer)
     window = checked_window(config.data, model)
     tally = Tally(config.task.train, window)
@@ -101,13 +110,25 @@ def _setup(
         weights = {label: min(MOST_WEIGHT, max(counts.values()) / n) for label, n in counts.items()}
         train = [replace(example, weight=weights[example.label]) for example in train]
 
-    contents = [[(row.texts, row.choices, row.label) for row in rows] for rows in tables]
+    contents = [
+        [(row.texts, row.choices, row.response or row.label) for row in rows] for rows in tables
+    ]
     fingerprints = {"table": digest(contents)} | weights_fingerprint(base, sampled=is_format_1)
-    datasets = Examples(train, is_task=True), Examples(val, is_task=True) if val else None
+    datasets = Examples(train, task.has_head), Examples(val, task.has_head) if val else None
     # Prediction cuts texts where training did, or would have.
     positions = min(window, max(base.usable_context, datasets[0].length))
     config = replace(config, model=model)
-    return RunSetup(config, tokenizer, *datasets, fingerprints, task=task, positions=positions)
+    held_out = digest([(row.texts, row.choices) for row in splits[1]])
+    return RunSetup(
+        config,
+        tokenizer,
+        *datasets,
+        fingerprints,
+        task=task,
+        positions=positions,
+        held_out=held_out,
+        even_steps=not is_format_1,
+    )
 
 
 def _with_balance(config: Config, task: Task, train: Rows) -> tuple[Config, Task]:

@@ -1,12 +1,14 @@
 """The weights that a run starts from, in either framework."""
 
+import re
+
 import numpy as np
 from numpy.typing import NDArray
 
-from gpt1_jax.config import ModelConfig
+from gpt1_jax.config import Config, ModelConfig
 from gpt1_jax.config.parameters import Weights
 from gpt1_jax.model.functions import check_shapes, initial_weights, parameter_shapes, report_unused
-from gpt1_jax.model.gpt import GPT
+from gpt1_jax.model.modern import network_for
 from gpt1_jax.training.run_setup import RunSetup
 
 FREQUENCY_BIAS = 0.5  # anything from 0.3 to 1 works as well
@@ -19,15 +21,24 @@ def first_weights(setup: RunSetup) -> Weights:
         stored = setup.read_base()
         start = stored.weights
         if not stored.network:  # what a damaged file lacks must not be filled in at random
-            check_shapes(start, parameter_shapes(GPT(stored.config)), config.init)
+            check_shapes(
+                start, parameter_shapes(network_for(stored.config)(stored.config)), config.init
+            )
         if not (setup.task and stored.task and stored.task.has_head_of(setup.task)):
             start = {name: x for name, x in start.items() if not name.startswith("task_head")}
-    network = (setup.own.network or GPT)(config.model)
+        start = {name: x for name, x in start.items() if _is_transferred(name, config)}
+    network = (setup.own.network or network_for(config.model))(config.model)
     weights = initial_weights(network, config.train.seed, setup.task, start)
     report_unused(start, weights, config.init)
     if setup.counts and config.train.frequency_init and not setup.read_base:
         _start_at_frequencies(weights, config.model, setup.counts.shares)
     return weights
+
+
+def _is_transferred(name: str, config: Config) -> bool:
+    """The paper measures what pretraining gives by leaving it out, whole or from a layer on."""
+    layers, block = config.task.transfer_layers, re.match(r"blocks_(\d+)\.", name)
+    return layers is None or (int(block[1]) if block else -1) < layers
 
 
 def _start_at_frequencies(weights: Weights, config: ModelConfig, shares: NDArray) -> None:

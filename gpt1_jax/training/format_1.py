@@ -79,11 +79,18 @@ def may_be_finetuning_of(config: Config, stored: dict[str, Any]) -> bool:
 def table_readings(config: Config, task: Task) -> Iterator[tuple[list[TableRow], list[TableRow]]]:
     """The training and validation rows. In CSV, a lone CR was read as a line break."""
 
+    # It also took the comma of a label such as 1,000 for a decimal point.
+    with_commas = [x.replace(".", ",") if "." in x else f"{x},000" for x in task.classes]
+    spellings = (*task.classes, *with_commas)
+
     def read(name: str | None) -> list[TableRow]:
         path = Path(name or "").expanduser()
         is_text = path.is_file() and KIND_BY_SUFFIX.get(suffix_of(path)) != "parquet"
         encoding = config.data.encoding or (_encoding_of(path) if is_text else None)
-        return read_table_for(task, name, encoding) if name else []
+        rows = read_table_for(replace(task, classes=spellings), name, encoding) if name else []
+        if task.classes:
+            rows = [replace(row, label=int(row.label or 0) % len(task.classes)) for row in rows]
+        return rows
 
     def without_cr(rows: list[TableRow]) -> list[TableRow]:
         def mended(cells: tuple[str, ...]) -> tuple[str, ...]:

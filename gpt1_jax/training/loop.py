@@ -44,6 +44,9 @@ def started_afresh(set_up: Callable[[], RunSetup]) -> RunSetup:
             not folder.is_source_of(setup.config.init),
             f"{folder.path} is the model that this run starts from. Choose another --out.",
         )
+        # A command that is going to be refused moves nothing.
+        _require_within_limit(setup)
+        place_run(setup.config, setup.train.length, setup.own.network, setup.task)
         wait_for_all_hosts()
         if is_first_host() and (aside := folder.move_aside()):
             log.warning("Moved the earlier run to %s", aside)
@@ -63,11 +66,8 @@ def run_training(setup: RunSetup, on_step: OnStep, started: float = 0) -> tuple[
     placement = place_run(setup.config, setup.train.length, setup.own.network, setup.task, earlier)
     _require_no_model_lost(setup, folder, bool(folder.checkpoints.steps()))
     reached = max(folder.checkpoints.steps(), default=0)
-    require(
-        reached or setup.steps <= MOST_STEPS,
-        f"This run would have {setup.steps:,} steps, and the limit is {MOST_STEPS:,}. Shorten it, "
-        "or raise train.batch_size.",
-    )
+    if not reached:
+        _require_within_limit(setup)
     runner = timed_runner(setup, placement, started) if setup.is_timed else None
     setup = runner.setup if runner else setup
     require(
@@ -86,6 +86,14 @@ def run_training(setup: RunSetup, on_step: OnStep, started: float = 0) -> tuple[
         if checkpoint or not runner:
             runner = StepRunner(setup, placement, checkpoint)
         return folder.path, Trainer(runner, folder, on_step).run()
+
+
+def _require_within_limit(setup: RunSetup) -> None:
+    require(
+        setup.steps <= MOST_STEPS,
+        f"This run would have {setup.steps:,} steps, and the limit is {MOST_STEPS:,}. Shorten it, "
+        "or raise train.batch_size.",
+    )
 
 
 def _require_no_model_lost(setup: RunSetup, folder: RunFolder, can_resume: bool) -> None:
@@ -145,7 +153,7 @@ class Trainer:
         self._add(record | self._validate() if validates else record)
         is_best = best_validation(self.records) is self.records[-1]
         if saves or is_best or self._is_out_of_patience():
-            self.saver.save(self.runner.state)
+            self.saver.save(self.runner.state, is_last=self.step == setup.steps)
         if validates and not signal and (params := weights_to_sample(self.runner)):
             log.info("  sample: %s", short_sample(setup, params, self.step))
         if signal:
@@ -167,13 +175,14 @@ class Trainer:
         if not math.isfinite(loss + grad_norm):
             raise diverged("The loss or its gradient", step)
         self._recent.append((time.perf_counter(), self._recent[-1][1] + tokens))
-        seconds, tokens = np.subtract(self._recent[-1], self._recent[0]).tolist()
+        seconds, recent = np.subtract(self._recent[-1], self._recent[0]).tolist()
         return {
             "step": step,
             "loss": loss,
             **({"lr": rate[0]} if rate else {}),
             "grad_norm": grad_norm,
-            "tokens_per_s": round(tokens / seconds, 1),
+            "tokens": tokens,
+            "tokens_per_s": round(recent / seconds, 1),
             "time": round(time.time(), 3),
         }
 

@@ -16,8 +16,10 @@ from gpt1_jax.config.wording import gigabytes
 from gpt1_jax.data.batching import Slicing
 from gpt1_jax.errors import require
 from gpt1_jax.model.fast.backend import Backend, choose_backend
+from gpt1_jax.model.fast.matmul import product
 from gpt1_jax.model.functions import parameter_shapes
 from gpt1_jax.model.gpt import GPT
+from gpt1_jax.model.modern import network_for
 from gpt1_jax.training import auto, cost
 from gpt1_jax.training.parallel import Devices, largest_on_any_host
 
@@ -81,7 +83,7 @@ def place_run(
     earlier: dict[str, str] | None = None,
 ) -> Placement:
     """`earlier` is what `Placement.precisions` gave for the run that this one resumes."""
-    model, train, network = config.model, config.train, network or GPT
+    model, train, network = config.model, config.train, network or network_for(config.model)
     sizes = {name: math.prod(x) for name, x in parameter_shapes(network(model), task).items()}
     check_frozen(list(sizes), train.freeze)
     parameters = sum(sizes.values())
@@ -155,7 +157,8 @@ def matmul_rate(dtype: str = "float32") -> float:
     size = 1536 if jax.default_backend() == "cpu" else 8192
     # Random, as a GPU multiplies constants faster than it does real data.
     x = jnp.tile(np.random.default_rng(0).normal(size=(256, size)).astype(dtype), (size // 256, 1))
-    square = jax.jit(lambda x: x @ x)
+    rounded = dtype == "bfloat16" and jax.default_backend() == "cpu"
+    square = jax.jit(lambda x: product("NI,IO->NO", x, x, rounded))
     seconds = []
     for _ in range(6):
         start = time.perf_counter()

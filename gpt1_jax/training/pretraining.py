@@ -26,6 +26,7 @@ from gpt1_jax.training.run_setup import (
     RunSetup,
     TextCounts,
     checked_window,
+    digest,
     model_config,
     weights_fingerprint,
     with_own_code,
@@ -84,7 +85,7 @@ def set_up_pretraining(
                 setup = replace(setup, config=setup.config.changed(length), is_timed=False)
             if setup.config.train.steps == stored["train"]["steps"]:
                 return resumed(setup, folder, stored)
-    if config.preset == "auto":
+    if config.is_auto:
         auto.explain(setup, hardware)
     return with_own_code(setup, own)
 
@@ -92,7 +93,7 @@ def set_up_pretraining(
 def _new_setup(
     config: Config, base: StoredModel | None, sources: Sources | None, hardware: auto.Hardware
 ) -> RunSetup:
-    given, minutes, is_auto = config.given(), config.train.minutes, config.preset == "auto"
+    given, minutes, is_auto = config.given(), config.train.minutes, config.is_auto
     require(not (is_auto and base), "The auto preset makes a new model. Leave out --config.")
     budget = hardware.budget(minutes) if is_auto else 0
     if is_auto:
@@ -165,6 +166,7 @@ def _setup(config: Config, base: StoredModel | None, corpus: Corpus) -> RunSetup
         {"corpus": corpus.fingerprint} | weights_fingerprint(base),
         partial(read_model, config.init) if config.init else None,
         counts=_count(corpus, model.vocab_size),
+        held_out=_text_digest(corpus.val, corpus.tokenizer) if corpus.val else None,
         positions=max(train.length, base.usable_context if base else 0),
     )
 
@@ -179,3 +181,9 @@ def _count(corpus: Corpus, vocab_size: int) -> TextCounts:
     loss = -np.average(np.log(shares), weights=counts(corpus.val) if corpus.val else seen)
     val_bytes = sum(map(corpus.tokenizer.count_bytes, corpus.val.chunks())) if corpus.val else 0
     return TextCounts(shares, float(loss), val_bytes)
+
+
+def _text_digest(split: Split, tokenizer: Tokenizer) -> str:
+    """Of the first million tokens' text, less the letter case and spacing that some lose."""
+    text = tokenizer.pipeline.decode(split.tokens[: 1 << 20].tolist())
+    return digest("".join(text.casefold().split())[:500_000])

@@ -59,6 +59,8 @@ class RunSetup:
     request: dict[str, Any] | None = None  # what was asked for, to find the run again by
     is_timed: bool = False  # whether timing some steps has yet to settle their number
     is_resumed: bool = False  # whether its settings came from a stored run
+    held_out: str | None = None  # a digest of the validation text, the same for any tokenizer
+    even_steps: bool = False  # as `Order` explains
     own: OwnCode = OwnCode()
 
     @property
@@ -80,7 +82,9 @@ class RunSetup:
         return self.steps * self.config.train.batch_size / len(self.train)
 
     def order(self) -> Order:
-        return Order(self.train, self.config.train.batch_size, self.config.train.seed)
+        return Order(
+            self.train, self.config.train.batch_size, self.config.train.seed, self.even_steps
+        )
 
     def show_examples(self, count: int) -> Iterator[str]:
         """Training examples as the model gets them: a line of tokens for each sequence."""
@@ -90,7 +94,7 @@ class RunSetup:
             label = example.label or 0
             if self.task.shape == "multiple_choice":
                 yield f"label: sequence {int(label) + 1} of {len(example.branches)}"
-            else:
+            elif self.task.has_head:
                 yield f"label: {self.task.classes[int(label)] if self.task.classes else label}"
             for ids in example.sequences():
                 yield f"  {[self.tokenizer.pipeline.id_to_token(id_) for id_ in ids]}"
@@ -103,6 +107,7 @@ class RunSetup:
             task=asdict(self.task) if self.task else None,
             positions=self.positions,
             request=self.request,
+            held_out=self.held_out,
             network=self.own.network.__name__ if self.own.network else None,
             own_optimizer=self.own.optimizer is not None,
         )

@@ -96,12 +96,12 @@ class Saver:
         self._thread = ThreadPoolExecutor(1)
         self._pending: Future | None = None
 
-    def save(self, state: TrainState) -> None:
+    def save(self, state: TrainState, is_last: bool = False) -> None:
         self.wait()
         leaves = named_leaves(_as_plain_arrays(state))
         arrays = {name: self.devices.fetch(leaf) for name, leaf in leaves.items()}
         if is_first_host():
-            self._pending = self._thread.submit(self._write, arrays, list(self.records))
+            self._pending = self._thread.submit(self._write, arrays, list(self.records), is_last)
         self.saved_at = time.monotonic()
 
     def wait(self) -> None:
@@ -124,7 +124,7 @@ class Saver:
         wait_for_all_hosts()  # no host returns before the weights are there
         return self.folder.published() or {}
 
-    def _write(self, arrays: Arrays, records: list[StepLog]) -> None:
+    def _write(self, arrays: Arrays, records: list[StepLog], is_last: bool) -> None:
         step, checkpoints = int(arrays["step"]), self.folder.checkpoints
         if not all(np.isfinite(array).all() for array in arrays.values()):
             raise diverged("A weight", step)
@@ -134,6 +134,9 @@ class Saver:
                 self.folder.publish(records[-1], weights_in(arrays))  # the run was extended
                 self.published = records[-1]
             checkpoints.write(step, arrays)
+            if is_last and not self.published and best_or_latest(records) is records[-1]:
+                self.folder.publish(records[-1], weights_in(arrays))  # it need not be read back
+                self.published = records[-1]
         except Exception as error:  # TensorStore reports a full disk as a ValueError
             reason = re.search(r"os_error_code='(\d+)'", str(error))
             number = int(reason[1]) if reason else getattr(error, "errno", None)

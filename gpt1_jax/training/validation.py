@@ -15,7 +15,7 @@ from gpt1_jax.inference.metrics import task_metrics
 from gpt1_jax.inference.prompts import Framing
 from gpt1_jax.inference.scoring import perplexity
 from gpt1_jax.model.fast.backend import choose_backend
-from gpt1_jax.model.gpt import GPT
+from gpt1_jax.model.modern import network_for
 from gpt1_jax.storage.run_folder import StepLog
 from gpt1_jax.training.parallel import largest_on_any_host
 from gpt1_jax.training.run_setup import RunSetup
@@ -34,7 +34,7 @@ def validate(runner: StepRunner) -> StepLog:
     evaluator = Evaluator(
         placement.network, runner.state.params, placement.slicing, devices.place_rows, devices.fetch
     )
-    if setup.task and isinstance(setup.val, Examples):
+    if setup.task and setup.task.has_head and isinstance(setup.val, Examples):
         labels = np.array([example.label for example in setup.val.examples])  # type: ignore
         metrics = task_metrics(setup.task, evaluator.task_logits(setup.task, setup.val), labels)
         metrics.pop("confusion", None)
@@ -42,11 +42,8 @@ def validate(runner: StepRunner) -> StepLog:
         return {"val_loss": metrics["loss"], "val_score": score, "val_report": metrics}
     total, tokens = evaluator.total_loss(setup.val)
     loss = total / tokens
-    return {
-        "val_loss": loss,
-        "val_perplexity": perplexity(loss),
-        "val_bits_per_byte": bits_per_byte(setup, loss),
-    }
+    scores = {"val_loss": loss, "val_perplexity": perplexity(loss)}
+    return scores | ({"val_bits_per_byte": bits_per_byte(setup, loss)} if setup.counts else {})
 
 
 def weights_to_sample(runner: StepRunner) -> dict | None:
@@ -63,7 +60,7 @@ def short_sample(setup: RunSetup, params: dict | None, seed: int = 0) -> str:
     config = setup.config.model
     # The network and weights as `load` makes them, so that the closing sample compiles nothing.
     backend = choose_backend(config, jax.local_devices()[0], "float32")
-    network = (setup.own.network or GPT)(config, backend)
+    network = (setup.own.network or network_for(config))(config, backend)
     reached = replace(config, context=setup.positions or config.context)
     framing = Framing(reached, setup.tokenizer, setup.config.data.format == "lines")
     options = Sampling(max_new_tokens=SAMPLE_COLUMNS, seed=seed)

@@ -24,6 +24,8 @@ def verdict(setup: RunSetup, records: list[StepLog], best: StepLog) -> str:
     """`best` is the record of the weights that load. A run that learned nothing raises RunError."""
     is_validated = "val_loss" in best
     where = f"Best validation at step {best['step']:,}"
+    if setup.task and is_validated and not setup.task.has_head:
+        return f"{where}: a loss of {best['val_loss']:.3f} on the responses."
     if setup.task and is_validated:
         if report := best.get("val_report"):
             return f"{where}: {metrics.describe(report)}\n{metrics.doubt(report)}".strip()

@@ -43,6 +43,8 @@ def choose_columns(table: Table, config: TaskConfig, known: KnownTask, labelled:
         usable = layout.choices and _has_columns(table, layout.choices)
         choices = layout.choices if usable else _find_choices(table, [*text, label])
     if labelled and not label:
+        if known.shape == "completion" and not text:
+            raise _refusal(table, "has no obvious prompt and response", "--text and --label")
         label = _find_label(table, [*text, *choices])
     if not text:
         label_names = [] if label else LABEL_NAMES + OTHER_LABEL_NAMES
@@ -88,6 +90,21 @@ def describe_columns(task: Task, table: Table, labelled: bool) -> str:
 
     named = {role: [shown(role, name) for name in names] for role, names in roles.items()}
     return "; ".join(f"{role} in {', '.join(names)}" for role, names in named.items() if names)
+
+
+def require_no_cut_sentences(task: Task, table: Table) -> None:
+    """In a CSV with no header, a second column of free text may be the rest of the first."""
+    others = _free_columns(table, [*task.text, *task.choices])
+    if task.text == ("1",) and others and str(table.name).lower().endswith(".csv"):
+        cells = table.strings(table.columns.index(others[0]))
+        require(
+            not _holds_words(table, others[0])
+            or len(set(cells)) < len(cells)
+            or set(cells) <= set(task.classes),
+            f"{table.name} has no header, and its commas may either separate columns or belong to "
+            "its texts. If it is a table, add a first line that names the columns. If each line is "
+            "one text, name the file .txt.",
+        )
 
 
 def keys_column(table: Table, choices: Sequence[str]) -> str | None:
@@ -160,7 +177,7 @@ def _find_choices(table: Table, taken: Sequence[str]) -> tuple[str, ...]:
 def _find_text(table: Table, shape: TaskShape, taken: Sequence[str]) -> tuple[str, ...]:
     free = _free_columns(table, taken)
     worded = [name for name in free if _holds_words(table, name)]
-    if shape == "classification":
+    if shape in ("classification", "completion"):
         named = [name for name in free if name_key(name) in TEXT_NAMES]
         found = named or worded
         if len(found) == 1:

@@ -15,7 +15,9 @@ log = logging.getLogger(__name__)
 UNLABELLED = "unsup"  # IMDB's folder of reviews that have no class
 
 
-def folder_records(folder: Path, encoding: str | None) -> Iterator[tuple[Place, Record]]:
+def folder_records(
+    folder: Path, encoding: str | None, needs_classes: bool
+) -> Iterator[tuple[Place, Record]]:
     """Each record's place is its file."""
     files, left_out = {}, []
     for path in find_files(str(folder)):
@@ -42,6 +44,8 @@ def folder_records(folder: Path, encoding: str | None) -> Iterator[tuple[Place, 
         f"as {listed(deeper)}.",
     )
     in_classes = [name for name in texts if name.parent.name not in ("", UNLABELLED)]
+    if not needs_classes:  # every file gets a prediction
+        in_classes = in_classes if in_classes == texts else []
     _report(folder, left_out + sorted(set(files) - set(in_classes or texts)))
     for name in in_classes or texts:
         with open_text(files[name].path, files[name].encoding) as text:

@@ -51,6 +51,17 @@ HELLASWAG = Columns(
     choices=("endings",),
     unused=("ctx_a", "ctx_b", "split", "split_type"),
 )
+PAIRS = (
+    Columns(("instruction", "input"), "output"),  # Alpaca's
+    Columns(("instruction", "context"), "response"),
+    *(Columns(("instruction",), label) for label in ("output", "response")),
+    *(Columns(("prompt",), label) for label in ("completion", "response")),
+    Columns(("context", "question"), "answer"),
+    Columns(("question",), "answer"),
+    Columns(("input",), "output"),
+    Columns(("source",), "target"),
+    Columns(("mr",), "ref"),  # E2E's
+)
 
 KNOWN_TASKS = {
     "sst2": KnownTask("classification", (SENTENCE,)),
@@ -71,6 +82,7 @@ KNOWN_TASKS = {
     "race": KnownTask(
         "multiple_choice", (Columns(("article", "question"), "answer", ("options",)),), answers="A"
     ),
+    "completion": KnownTask("completion", PAIRS, "loss"),
     "copa": KnownTask("multiple_choice", (COPA,), answers="0"),
     "arc": KnownTask("multiple_choice", STEM_AND_CHOICES),
     "commonsenseqa": KnownTask("multiple_choice", STEM_AND_CHOICES),
@@ -92,7 +104,8 @@ def known_task(name: str | None) -> KnownTask:
         return task
     raise UserError(
         f"{f'The task {name!r} is unknown' if name else 'No task is named'}. Give --task a shape "
-        f"({', '.join(shapes)}) or a data set ({', '.join(KNOWN_TASKS)})."
+        f"({', '.join(shapes)}) or a data set "
+        f"({', '.join(x for x in KNOWN_TASKS if x not in shapes)})."
     )
 
 

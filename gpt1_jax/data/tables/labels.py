@@ -63,8 +63,9 @@ def is_regression(table: Table, labels: list[str], config: TaskConfig, known: Kn
         k for k in keys if NUMBER.fullmatch(k) and ("." in k or is_similarity and "," in k)
     )
     if fractions and not is_similarity and all(map(NUMBER.fullmatch, keys)):
+        example = next(label for label in labels if label_key(label) == fractions[0])
         raise UserError(
-            f"{table.name} has labels such as {fractions[0]}. Give --task.regression true if they "
+            f"{table.name} has labels such as {example}. Give --task.regression true if they "
             "are scores, or false if they name classes."
         )
     return is_similarity and (bool(fractions) or known.metric == "pearson")
@@ -87,8 +88,14 @@ def read_scores(table: Table, labels: list[str]) -> list[float]:
 def find_classes(table: Table, task: Task, labels: list[str]) -> Names:
     """Each class in its commonest spelling. Sorted, so that the rows' order does not matter."""
     keys = set(map(label_key, set(labels)))
-    combined = {key for key in keys if len(_parts(key)) > 1 and keys.intersection(_parts(key))}
-    combined = {key for key in combined if not NUMBER.fullmatch(key)}
+    spellings = Counter(tuple(_parts(key)) for key in keys)
+    combined = {
+        key
+        for key in keys
+        if len(parts := tuple(_parts(key))) > 1
+        and not NUMBER.fullmatch(key)
+        and (spellings[parts] > 1 or any((part,) in spellings for part in parts))
+    }
     if combined:
         log.warning(
             "%s has labels such as %r. A row takes one label, so each combination is a class.",

@@ -12,7 +12,7 @@ from gpt1_jax.data.delimited import DELIMITERS, ONE_COLUMN
 from gpt1_jax.data.header import HEAD_ROWS, data_rows, is_blank, name_key
 from gpt1_jax.data.records import DataFile, Place, Record, identify, open_parquet, suffix_of
 from gpt1_jax.data.tables.folders import folder_records
-from gpt1_jax.data.tables.table import Entry, TableReader
+from gpt1_jax.data.tables.table import Entry, TableReader, as_text
 from gpt1_jax.data.text import StandardInput, read_lines
 from gpt1_jax.errors import UserError, require
 
@@ -46,7 +46,7 @@ def open_table(
         f"{path} is in a spreadsheet format that we do not read. Save it as .xlsx or as CSV.",
     )
     if path.is_dir():
-        records = list(folder_records(path, encoding))
+        records = list(folder_records(path, encoding, needs_classes=lines_unless is None))
         return TableReader(path, partial(_record_entries, path, records))
     file = identify(path, encoding)
     if file.kind == "parquet":
@@ -59,8 +59,10 @@ def open_table(
         first = next(filter(None, map(str.strip, read_lines(path, file.encoding))), "")
         if first.startswith("__label__"):
             return TableReader(path, partial(_fasttext_entries, file), ["label", "text"])
-        if lines_unless is not None and not _names_columns(first, lines_unless):
-            is_titled = name_key(first) in map(name_key, lines_unless)
+        # A model that was trained on numbered columns knows them by their tabs.
+        has_columns = any(map(str.isdecimal, lines_unless or ())) and "\t" in first
+        if lines_unless is not None and not (has_columns or _names_columns(first, lines_unless)):
+            is_titled = name_key(first) in map(name_key, lines_unless) and not first.isdecimal()
             entries = partial(_line_entries, file, is_titled)
             return TableReader(path, entries, [first if is_titled else "text"], is_lines=True)
     file = file.with_header(names, numbered)
@@ -74,8 +76,15 @@ def _names_columns(line: str, names: Sequence[str]) -> bool:
     """Whether the line is a header of several columns, and not a sentence with such a word."""
     for delimiter in DELIMITERS:
         cells = line.split(delimiter)
-        known = sum(name_key(cell.strip('"')) in map(name_key, names) for cell in cells)
-        if len(cells) > 1 and known > (delimiter != "\t" and " " in line):
+        known = sum(
+            name_key(cell.strip('"')) in map(name_key, names)
+            for cell in cells
+            if not cell.isdecimal()
+        )
+        is_prose = (
+            delimiter != "\t" and f"{delimiter} " in line and any(" " in x.strip() for x in cells)
+        )
+        if len(cells) > 1 and known > is_prose:
             return True
     return False
 
@@ -147,7 +156,7 @@ def _in_memory(data: Data) -> TableReader:
         data = [dict(zip(data, cells)) for cells in zip(*data.values())]
     require(isinstance(data, Iterable), f"Give a path or a table, not {type(data).__name__}.")
     rows = list(data)
-    if all(row is None or isinstance(row, str) for row in rows):
+    if all(isinstance(row, str) or not as_text(row) for row in rows):
         texts: list[Entry] = [(f"row {n}", [text]) for n, text in enumerate(rows, 1)]
         return TableReader(IN_MEMORY, texts.__iter__, ["text"], is_lines=True)
     require(

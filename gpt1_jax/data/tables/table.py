@@ -87,7 +87,7 @@ def as_text(cell: Any) -> str:
         return ""
     if isinstance(cell, list | dict):
         return json.dumps(cell, ensure_ascii=False, default=str)
-    return str(cell)
+    return cell.hex() if isinstance(cell, bytes) else str(cell)
 
 
 def _flattened(record: Record, prefix: str = "") -> Record:

@@ -4,6 +4,7 @@ classification    start text extract
 entailment        start premise delimiter hypothesis extract
 similarity        the same in both orders, as two branches
 multiple choice   start context delimiter, then a branch of choice extract for each choice
+completion        start prompt delimiter, then response extract; pairs.py explains it
 """
 
 import logging
@@ -15,6 +16,7 @@ import numpy as np
 from gpt1_jax.config.schema import TaskShape
 from gpt1_jax.config.wording import counted
 from gpt1_jax.data.datasets import Example
+from gpt1_jax.data.tables.pairs import frame_prompt
 from gpt1_jax.data.tables.tasks import TableRow
 from gpt1_jax.data.tokenizer import TASK_TOKENS, Ids, Tokenizer, report_unknown
 from gpt1_jax.errors import require
@@ -54,10 +56,17 @@ def task_examples(
     start, delimiter, extract = ([tokenizer.special_ids[token]] for token in TASK_TOKENS)
     examples = []
     cells = [[cell.strip() for cell in (*row.texts, *row.choices)] for row in rows]
+    if shape == "completion":
+        cells = [[*each, row.response] for each, row in zip(cells, rows)]
     for row, parts in zip(rows, encode_rows(cells, tokenizer, tally)):
         if shape == "classification":
             kept = [parts[0][: context - 2]]
             shared, branches = _join(start), [_join(kept[0], extract)]
+        elif shape == "completion":
+            # The prompt gives way first. A response that is cut all the same must not learn to end.
+            kept = prompt, response = fit_choices(parts[0], parts[1:], context - 2)
+            shared = frame_prompt(prompt, tokenizer, len(prompt))
+            branches = [_join(response, extract) if len(response) == len(parts[1]) else response]
         elif shape == "multiple_choice":
             kept = text, *choices = fit_choices(parts[0], parts[1:], context - 3)
             shared = _join(start, text, delimiter)

@@ -9,9 +9,10 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from gpt1_jax.config import Task, TaskConfig
+from gpt1_jax.config.schema import TaskShape
 from gpt1_jax.config.wording import counted
 from gpt1_jax.data.records import Place, describe_place
-from gpt1_jax.data.tables import columns, labels
+from gpt1_jax.data.tables import columns, labels, pairs
 from gpt1_jax.data.tables.known_tasks import known_task, usual_answers
 from gpt1_jax.data.tables.labels import Names
 from gpt1_jax.data.tables.opening import Data, open_table
@@ -27,6 +28,7 @@ class TableRow:
     choices: tuple[str, ...]
     label: int | float | None  # a class's index, the right choice's index, or a score
     keys: tuple[str, ...] = ()  # what the row itself calls its choices, if it does
+    response: str = ""  # in completion, which has no label
 
 
 def open_for(
@@ -43,14 +45,19 @@ def read_training_table(
     require(config.train, "Name the training table with --train.")
     known_task(config.name)  # so that a slip there is named before a large file is read
     table = open_for(config.train if data is None else data, config, encoding).whole()
+    table = as_read_by(known_task(config.name).shape, table, labelled=True)
     task = describe_table(config, table, labelled=True)
     return task, labelled_rows(task, table)
 
 
 def read_table_for(task: Task, data: Data, encoding: str | None = None) -> list[TableRow]:
     """The rows of another labelled table, for a task that is known already."""
-    table = open_for(data, task, encoding).whole()
+    table = as_read_by(task.shape, open_for(data, task, encoding).whole(), labelled=True)
     return labelled_rows(columns.adapt_columns(task, table, labelled=True), table)
+
+
+def as_read_by(shape: TaskShape, table: Table, labelled: bool) -> Table:
+    return pairs.with_conversations(table, labelled) if shape == "completion" else table
 
 
 def describe_table(config: TaskConfig, table: Table, *, labelled: bool) -> Task:
@@ -62,6 +69,10 @@ def describe_table(config: TaskConfig, table: Table, *, labelled: bool) -> Task:
     )
     is_choice = task.shape == "multiple_choice"
     require(not (is_choice and config.regression), "multiple_choice takes no --task.regression.")
+    if not task.has_head:
+        unused = config.regression or config.balance or config.metric not in (None, "loss")
+        require(not unused, "completion takes no task.regression, task.balance or task.metric.")
+        return task
     if not labelled:
         return replace(task, answers=known.answers or "text")
     undecided = {"-", "-1"} if known.layouts else {"-"}
@@ -91,6 +102,17 @@ def labelled_rows(task: Task, table: Table) -> list[TableRow]:
     """Rows with no text and pairs with no agreed label are left out, and counted."""
     log.info("%s: %s.", table.name, columns.describe_columns(task, table, labelled=True))
     table = _reported(table, _with_text(table, task), "with no text")
+    if not task.has_head:
+        index = columns.column_index(table, task.label, "--label")
+        for n, row in enumerate(table.rows):
+            require(
+                not isinstance(row[index], list), f"{table.where(n)} has a list for a response."
+            )
+        answered = [n for n, response in enumerate(table.strings(index)) if response.strip()]
+        require(answered, f"{table.name} has no responses in {task.label!r}.")
+        table = _reported(table, answered, "with no response")
+        both = zip(unlabelled_rows(task, table), table.strings(index))
+        return [replace(row, response=response.strip()) for row, response in both]
     undecided = {"-", "-1"} - set(task.classes)
     table = _reported(table, _decided(table, task, undecided), "with no agreed label")
     rows, found = unlabelled_rows(task, table), labels.read_labels(table, task)
@@ -171,6 +193,8 @@ def _texts(table: Table, task: Task) -> list[tuple[str, ...]]:
             if is_lacking or isinstance(row[index], list | bytes):
                 raise UserError(f"{table.where(n)} has no text in {name!r}. Mend or remove it.")
     texts = zip(*map(table.strings, indices))
+    if not task.has_head:
+        return [(pairs.JOINER.join(filter(None, map(str.strip, cells))),) for cells in texts]
     return list(texts) if is_pair else [(" ".join(filter(None, cells)),) for cells in texts]
 
 

@@ -10,6 +10,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from gpt1_jax.config.wording import counted
 from gpt1_jax.data.header import NUMBER, Cells
 from gpt1_jax.data.tables.table import ABSENT, as_text
@@ -31,6 +33,13 @@ class Outline:
     kinds: list[Any]  # of each column: its Arrow type, or the set of its cells' Python types
     rows: int
     longest_text: int
+
+
+def kind_of(cell: Any) -> type:
+    """A whole number that a float cannot hold is of a kind of its own."""
+    if type(cell) is int and abs(cell) > 2**53:
+        return np.int64 if abs(cell) < 2**63 else str
+    return type(cell)
 
 
 def require_writable(path: Path) -> None:
@@ -80,8 +89,9 @@ def _write_json_lines(path: Path, outline: Outline, chunks: Iterable[list[Cells]
     with path.open("w", encoding="utf-8", errors="backslashreplace", newline="\n") as file:
         for rows in chunks:
             for row in rows:
-                record = {name: cell for name, cell in zip(names, row) if cell is not ABSENT}
-                print(json.dumps(record, ensure_ascii=False, default=str), file=file)
+                cells = [None if cell != cell else cell for cell in row]  # JSON has no NaN
+                record = {name: cell for name, cell in zip(names, cells) if cell is not ABSENT}
+                print(json.dumps(record, ensure_ascii=False, default=as_text), file=file)
 
 
 def _write_parquet(path: Path, outline: Outline, chunks: Iterable[list[Cells]]) -> None:
@@ -92,7 +102,7 @@ def _write_parquet(path: Path, outline: Outline, chunks: Iterable[list[Cells]]) 
         """None for a column that is to be written as text."""
         if not isinstance(kinds, set):
             return kinds
-        plain = ({bool}, pa.bool_()), ({int}, pa.int64()), ({int, float}, pa.float64())
+        plain = ({bool}, pa.bool_()), ({int, np.int64}, pa.int64()), ({int, float}, pa.float64())
         return next((kind for held, kind in plain if kinds and kinds <= held), None)
 
     def array(cells: Iterable[Any], kind: Any) -> Any:

@@ -1,0 +1,92 @@
+"""What is each of the modern network's changes worth? See docs/modern.md.
+
+Each variant lacks one change, and trains for the same steps on the same batches.
+"""
+
+import argparse
+import sys
+import tempfile
+from collections.abc import Sequence
+from contextlib import ExitStack
+from functools import partial
+from pathlib import Path
+from typing import Any
+from unittest.mock import patch
+
+import numpy as np
+
+import gpt1_jax
+from benchmarks.commands import UNTUNED_SEEDS
+from benchmarks.corpora import BenchmarkCorpus, write_corpora
+from benchmarks.harness import in_own_process
+from benchmarks.machine import processor
+from benchmarks.report import Rows, print_table
+from gpt1_jax.cli.display import run_command
+
+VARIANTS = (
+    "GPT-2's network",
+    "modern",
+    "less rotary positions",
+    "less normalised queries and keys",
+    "less the squared ReLU",
+    "less the previous token",
+)
+SETTINGS = {"model.width": 96, "train.steps": 600, "train.eval_every": 600}
+
+
+def scores(variant: str, corpus: BenchmarkCorpus) -> list[float]:
+    """Bits a byte for each seed. This changes our modules, so it needs a process of its own."""
+    from gpt1_jax.model import gpt, modern
+
+    changes: dict[str, list[tuple[Any, str, Any]]] = {
+        "less rotary positions": [
+            (modern, "rotate", lambda x, positions: x),
+            (modern.Modern, "embed", gpt.GPT.embed),
+        ],
+        "less normalised queries and keys": [(modern, "unit_size", lambda x: x)],
+        "less the squared ReLU": [(modern, "ModernMLP", gpt.MLP)],
+        "less the previous token": [(modern, "ModernBlock", _block_without_shifts())],
+    }
+    preset, results = "auto" if variant == VARIANTS[0] else "modern", []
+    with ExitStack() as stack:
+        for change in changes.get(variant, []):
+            stack.enter_context(patch.object(*change))
+        for seed in UNTUNED_SEEDS:
+            out = stack.enter_context(tempfile.TemporaryDirectory())
+            settings = SETTINGS | {"data.path": corpus.train, "train.seed": seed, "out": out}
+            model = gpt1_jax.train(gpt1_jax.load_config(preset, settings), progress=False)
+            results.append(model.evaluate(corpus.held_out)["bits_per_byte"])
+    return results
+
+
+def _block_without_shifts() -> type:
+    from gpt1_jax.model import gpt, modern
+
+    class Unshifted(gpt.Block):
+        make_attention = modern.ModernBlock.make_attention
+        make_mlp = modern.ModernBlock.make_mlp
+
+    return Unshifted
+
+
+def table(corpus: BenchmarkCorpus) -> Rows:
+    yield "Network", "Bits a byte, three seeds", "Mean"
+    for variant in VARIANTS:
+        found = in_own_process(partial(scores, variant, corpus))
+        yield variant, ", ".join(f"{x:.3f}" for x in found), f"{np.mean(found):.3f}"
+
+
+def _run(flags: argparse.Namespace) -> None:
+    print(processor())
+    with tempfile.TemporaryDirectory() as scratch:
+        print_table(table(write_corpora(flags.data, Path(scratch))["books"]))
+
+
+def main(argv: Sequence[str]) -> int:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--data", type=Path, required=True, help="The folder of real data sets.")
+    return run_command(partial(_run, parser.parse_args(argv)))
+
+
+if __name__ == "__main__":
+    sys.exit(main(sys.argv[1:]))

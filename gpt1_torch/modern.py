@@ -1,0 +1,65 @@
+"""The twin of gpt1_jax/model/modern.py, which explains each change."""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from gpt1_jax.config import ModelConfig, Task
+from gpt1_torch.gpt import GPT, MLP, Attention, Block
+
+
+class ModernAttention(Attention):
+    def queries_keys_values(self, x: Tensor) -> Tensor:
+        q, k, v = super().queries_keys_values(x).unbind(2)
+        size, positions = self.config.head_size, torch.arange(x.shape[1], device=x.device)
+        speeds = 10_000.0 ** -(torch.arange(0, size, 2, device=x.device) / size)
+        angles = torch.outer(positions, speeds).repeat(1, 2)[:, None]
+
+        def rotate(x: Tensor) -> Tensor:
+            first, second = x.chunk(2, dim=-1)
+            return x * angles.cos() + torch.cat([-second, first], dim=-1) * angles.sin()
+
+        q, k = (rotate(F.rms_norm(each, [size], eps=1e-6)).to(v.dtype) for each in (q, k))
+        return torch.stack([q, k, v], dim=2)
+
+
+class ModernMLP(MLP):
+    def forward(self, x: Tensor) -> Tensor:
+        return self.down(F.relu(self.up(x)).square())
+
+
+class Shift(nn.Module):
+    def __init__(self, width: int) -> None:
+        super().__init__()
+        self.weight = nn.Parameter(torch.zeros(width))
+
+    def forward(self, x: Tensor) -> Tensor:
+        return x + self.weight * F.pad(x, (0, 0, 1, -1))
+
+
+class ModernBlock(Block):
+    def __init__(self, config: ModelConfig) -> None:
+        super().__init__(config)
+        self.attention_shift, self.mlp_shift = Shift(config.width), Shift(config.width)
+
+    def make_attention(self) -> Attention:
+        return ModernAttention(self.config)
+
+    def make_mlp(self) -> MLP:
+        return ModernMLP(self.config)
+
+    def forward(self, x: Tensor) -> Tensor:
+        x = x + self.dropout(self.attention(self.attention_shift(self.attention_norm(x))))
+        return x + self.dropout(self.mlp(self.mlp_shift(self.mlp_norm(x))))
+
+
+class Modern(GPT):
+    def __init__(self, config: ModelConfig, task: Task | None = None) -> None:
+        super().__init__(config, task)
+        del self.position_embedding
+
+    def make_block(self) -> Block:
+        return ModernBlock(self.config)
+
+    def embed(self, ids: Tensor, positions: Tensor) -> Tensor:
+        return self.token_embedding(ids)
