@@ -90,7 +90,7 @@ def compare_model(
         weights = {name: stored.weights[name] for name in parameter_shapes(ours)}
     else:
         weights = telling_weights(ours)
-    with _in_float64():
+    with in_float64():
         weights = {name: weight.astype(np.float64) for name, weight in weights.items()}
         theirs = from_weights(shape, weights, network=reference or GPT)
         params = {name: jax.device_put(weights.pop(name)) for name in list(weights)}
@@ -197,11 +197,12 @@ def _tensors(batch: Any, reference: GPT) -> tuple[torch.Tensor, torch.Tensor]:
 
 
 @contextmanager
-def _in_float64() -> Iterator[None]:
-    before = torch.get_default_dtype()
+def in_float64() -> Iterator[None]:
+    before = torch.get_default_dtype(), jax.config.jax_enable_x64  # type: ignore[attr-defined]
     torch.set_default_dtype(torch.float64)
+    jax.config.update("jax_enable_x64", True)
     try:
-        with jax.enable_x64():
-            yield
+        yield
     finally:
-        torch.set_default_dtype(before)
+        torch.set_default_dtype(before[0])
+        jax.config.update("jax_enable_x64", before[1])

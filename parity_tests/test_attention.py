@@ -69,6 +69,7 @@ def test_hopper_kernel_in_the_interpreter(case):
         compare(Backend("bfloat16", "hopper"), 2e-2, *case, rows=1, heads=2)
 
 
+@pytest.mark.skipif(jax.__version_info__ < (0, 10), reason="the kernel is for newer versions")
 def test_hopper_kernel_lowers_for_several_devices():
     backend = Backend("bfloat16", "hopper", mesh=Mesh(np.array(jax.devices("cpu")), "devices"))
     run, arguments = outputs_and_gradients(backend, 100, 64, 0.1, True)

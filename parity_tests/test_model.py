@@ -1,3 +1,4 @@
+from contextlib import nullcontext
 from dataclasses import replace
 
 import jax
@@ -9,6 +10,7 @@ from gpt1_jax.data.batch import Batch
 from gpt1_jax.model.fast.backend import Backend, choose_backend
 from gpt1_jax.model.gpt import GPT, Operations
 from gpt1_torch import parity
+from gpt1_torch.parity import in_float64
 from parity_tests.shared import SMALL, both
 
 ARCHITECTURES = {
@@ -42,7 +44,7 @@ def test_float32_on_the_fast_paths(name):
 
 @pytest.mark.parametrize("name", ARCHITECTURES)
 def test_float64_on_the_plain_operations(name):
-    with jax.enable_x64():
+    with in_float64():
         compare(replace(SMALL, **ARCHITECTURES[name]), Operations("float64"))
 
 
@@ -54,5 +56,6 @@ def test_full_size():
 @pytest.mark.parametrize("mistake", [{"gelu": "erf"}, {"norm_eps": 1e-6}], ids=str)
 @pytest.mark.parametrize("dtype", parity.TOLERANCE)
 def test_a_swapped_default_is_caught(mistake, dtype):
-    with jax.enable_x64(dtype == "float64"), pytest.raises(AssertionError, match="off by"):
+    precision = in_float64() if dtype == "float64" else nullcontext()
+    with precision, pytest.raises(AssertionError, match="off by"):
         compare(SMALL, Backend(dtype), jax_config=replace(SMALL, **mistake))

@@ -18,6 +18,7 @@ from gpt1_jax.training.optimizer import make_optimizer
 from gpt1_jax.training.step import init_state, train_step
 from gpt1_torch import train as reference_training
 from gpt1_torch.optimizer import Optimizer
+from gpt1_torch.parity import in_float64
 from parity_tests.shared import DEVICE, SMALL, assert_close, both, tensor
 
 STEPS = 100
@@ -38,7 +39,7 @@ def test_float64_trajectory(name, schedule, lines):
     config = OptimConfig(
         name, 3e-3, 5e-3, schedule=schedule, weight_decay=0.1, clip=0.7, final_lr_fraction=0.1
     )
-    with jax.enable_x64():
+    with in_float64():
         params, reference = both(SMALL, "float64")
         optimizer = make_optimizer(config, STEPS)
         objective = Objective(GPT(SMALL, Backend("float64")))

@@ -126,6 +126,7 @@ def test_a_resumed_run_keeps_its_plan(texts, tmp_path, monkeypatch):
         gpt1_jax.train(settings, stop_at(4))
     [folder] = Path("runs").iterdir()
     before = RunFolder(folder).settings()
+    del before["run"]["precisions"]  # which the loop adds
     monkeypatch.setattr(auto, "WIDTHS", (16,))
     monkeypatch.setattr(auto, "MOST_PASSES", 3)
     setup = set_up_pretraining(load_config(None, settings), auto.GPU)

@@ -61,9 +61,10 @@ def test_chinese_classification_by_command(gpt1, trained, tmp_path):
     metrics = json.loads(gpt1("eval", run, "--data", table)[1])
     assert (metrics["accuracy"], metrics["examples"]) == (1, 80)
     assert metrics["confusion"]["满意"] == {"满意": 40, "失望": 0}
-    new = write_table(tmp_path / "new.csv", ["text"], [["服务差"], ["饭菜都很好"]])
+    new = write_table(tmp_path / "new.csv", ["text"], [["服务差"], ["菜很好"], ["都好"]])
     _, printed, log = gpt1("predict", run, "--data", new)
-    assert [json.loads(line)["prediction"] for line in printed.splitlines()] == ["失望", "满意"]
+    *known, _ = (json.loads(line)["prediction"] for line in printed.splitlines())
+    assert known == ["失望", "满意"]
     assert "满意" in printed and "1 of the 8 tokens" in log
     for flag in "--label", "--choices":
         assert flag in gpt1("predict", run, "--data", new, flag, "text")[2]

@@ -168,7 +168,8 @@ def _take_texts(parser: Parser, argv: Sequence[str]) -> tuple[list[str], dict[st
     """The words for the parser, and the values of the flags that take a list of texts.
 
     Left to itself, the parser would take a value such as -x for a flag, and of a flag that is
-    given twice it would keep only the last.
+    given twice it would keep only the last. That suits a number, but would lose a file or a
+    prompt.
     """
     words, rest, actions = [], list(argv), parser._option_string_actions
     values: dict[str, list[str]] = {}
@@ -187,7 +188,7 @@ def _take_texts(parser: Parser, argv: Sequence[str]) -> tuple[list[str], dict[st
             lists.setdefault(action.dest, []).extend(given)
             continue
         require(
-            values.setdefault(action.dest, given) == given,
+            flag not in parser.text_flags or values.setdefault(action.dest, given) == given,
             f"{flag} is given twice, and takes one value. Leave one out.",
         )
         words.append("=".join([flag, *given]))

@@ -48,11 +48,13 @@ class _Help(jsonargparse.DefaultHelpFormatter):
 
 class Parser(jsonargparse.ArgumentParser):
     def __init__(self, **options: Any) -> None:
+        self.text_flags: set[str] = set()
         super().__init__(formatter_class=_Help, **options)
 
     def add_argument(self, *flags: Any, **options: Any) -> Any:
         if options.get("type") is str:
             options["type"] = _text
+            self.text_flags.update(flags)
         return super().add_argument(*flags, **options)
 
     def error(self, message: str, ex: Exception | None = None) -> NoReturn:
@@ -88,6 +90,7 @@ class Parser(jsonargparse.ArgumentParser):
             }
             if field.type == STRINGS:
                 kind = {"type": _text, "nargs": "*", "default": []}
+            self.text_flags.update(flags if field.type in TEXT_TYPES else ())
             explanation = _explanations(section)[field.name]
             group.add_argument(*flags, help=explanation, metavar=_placeholder(field), **kind)
 

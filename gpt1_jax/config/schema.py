@@ -134,8 +134,8 @@ class DataConfig:
             io.TextIOWrapper(io.BytesIO(), self.encoding or "utf-8")
         except LookupError:
             raise UserError(
-                f"data.encoding {self.encoding!r} is no encoding of text. Try utf-8, cp1250, "
-                "big5, ..."
+                f"data.encoding {self.encoding!r} is unknown as an encoding of text. "
+                "Try utf-8, cp1250, big5, ..."
             ) from None
 
 

@@ -2,7 +2,6 @@
 
 import logging
 from pathlib import Path
-from typing import Any
 
 from gpt1_jax.errors import UserError, require
 from gpt1_jax.storage.huggingface import SHARDS_FILE, weight_files
@@ -59,8 +58,9 @@ def _download(name: str, file: str, commit: str | None) -> str | None:
 
 
 def _cause(name: str, file: str, error: BaseException) -> str:
-    response: Any = getattr(error, "response", getattr(error.__cause__, "response", None))
-    status, kind = getattr(response, "status_code", None), type(error).__name__
+    responses = [getattr(each, "response", None) for each in (error, error.__cause__)]
+    status = next((each.status_code for each in responses if each is not None), None)
+    kind = type(error).__name__
     if status == 403 or kind == "GatedRepoError":
         return (
             f"The Hugging Face hub, or a proxy on the way, refused access to {name} (HTTP "

@@ -136,11 +136,11 @@ class Trainer:
         setup, unread = self.setup, None
         self._recent = deque([(time.perf_counter(), 0)], RATE_STEPS + 1)  # times and token totals
         while True:
-            readings, tokens = self.runner.take(self.step)
+            readings = self.runner.take(self.step)
             self.step += 1
             if unread:  # the last step's metrics, now that the device has this one to work on
                 self._add(self._read(*unread))
-            unread = self.step, readings, tokens
+            unread = self.step, readings
 
             validates = self.step % setup.eval_every == 0 or self.step == setup.steps
             signal, is_overdue = self._reasons_to_pause(signals)
@@ -170,8 +170,8 @@ class Trainer:
         is_overdue = time.monotonic() - self.saver.saved_at > MOST_SECONDS_UNSAVED
         return largest_on_any_host(max(signals, default=0), is_overdue)
 
-    def _read(self, step: int, readings: Readings, tokens: int) -> StepLog:
-        loss, grad_norm, *rate = readings.tolist()
+    def _read(self, step: int, readings: Readings) -> StepLog:
+        loss, grad_norm, tokens, *rate = readings.tolist()
         if not math.isfinite(loss + grad_norm):
             raise diverged("The loss or its gradient", step)
         self._recent.append((time.perf_counter(), self._recent[-1][1] + tokens))
@@ -181,7 +181,7 @@ class Trainer:
             "loss": loss,
             **({"lr": rate[0]} if rate else {}),
             "grad_norm": grad_norm,
-            "tokens": tokens,
+            "tokens": round(tokens),
             "tokens_per_s": round(recent / seconds, 1),
             "time": round(time.time(), 3),
         }

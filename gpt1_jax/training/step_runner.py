@@ -22,8 +22,8 @@ from gpt1_jax.training.run_setup import RunSetup
 from gpt1_jax.training.saver import restored
 from gpt1_jax.training.step import TrainState, init_state, train_step
 
-# The loss, the gradient's norm and, if the optimizer is ours, its rate. One array takes only one
-# transfer to the host.
+# The loss, the gradient's norm, the number of targets and, if the optimizer is ours, its rate. One
+# array takes only one transfer to the host.
 Readings = Float[Array, " N"]
 
 
@@ -65,17 +65,19 @@ class StepRunner:
                 **axis,
             )
             rate = optim.lr * make_schedule(optim, length)(state.step)
-            return after, jnp.array([*metrics] if setup.own.optimizer else [*metrics, rate])
+            targets = jnp.count_nonzero(slices.weight)
+            targets = jax.lax.psum(targets, axis["axis_name"]) if axis else targets
+            return after, jnp.array([*metrics, targets, *([] if setup.own.optimizer else [rate])])
 
         self._step = devices.compile(step, self.state)
 
-    def take(self, step: int) -> tuple[Readings, int]:
-        """Starts that step, counted from 0. Returns its readings, and how many targets it has."""
+    def take(self, step: int) -> Readings:
+        """Starts that step, counted from 0."""
         batch = self.batches(step, jax.process_index(), jax.process_count())
         steps = self.setup.steps
         length = Length(np.int32(self.setup.config.optim.warmup_steps(steps)), np.int32(steps))
         self.state, readings = self._step(self.state, batch, length)
-        return readings, int(np.count_nonzero(batch.weight)) * jax.process_count()
+        return readings
 
     def start_again(self, steps: int, eval_every: int) -> None:
         """Goes back to the first state, for a run of another length. Nothing is compiled anew."""
