@@ -18,6 +18,7 @@ SAMPLED_STEPS = 48
 SHAPE_QUANTILES = (0.4, 0.8, 0.97)
 ROOMY = 1.25  # the size of the shape for all other steps, relative to the largest of those
 TILE = 64  # the tokens that a fused attention kernel takes at a time
+COMPILATION_STEPS = 8  # compiling for one more shape takes at least as long as this many steps
 ATTENTION_COST = 1 / 4000  # of one more token in a row, relative to all of a token's other work
 
 
@@ -82,6 +83,7 @@ class Slicing:
     # costs more time than padding all batches to one shape does.
     one_shape: bool = False
     is_brief: bool = False
+    steps: int | None = None  # of the run, if compilations are to be weighed against padding
 
     def shape(self, rows: int, length: int) -> Shape:
         per_device = -(-rows // self.devices)
@@ -147,12 +149,15 @@ class StepBatches:
             counts = np.quantile(needed, SHAPE_QUANTILES, method="higher")
             shapes = list(dict.fromkeys(self.slicing.shape(int(n), length) for n in counts))
             capacities = [shape.capacity for shape in shapes]
-            rows = sum(
+            taken = [
                 min([c for c in capacities if c >= n] or [math.ceil(ROOMY * n)]) for n in needed
-            )
-            return rows * length * (1 + length * ATTENTION_COST), shapes
+            ]
+            compiling = COMPILATION_STEPS * len(set(taken)) / (self.slicing.steps or math.inf)
+            return sum(taken) * length * (1 + length * ATTENTION_COST) * (1 + compiling), shapes
 
         longer = [n for n in (64, 96, 128, 192, 256, 320, 384, 512, 640, 768) if n > usual]
+        if self.slicing.steps:  # a little more room in each row may let one shape hold every step
+            longer += [math.ceil(usual * n / 16) for n in range(17, 22)]
         return min(map(fit, [usual, *longer]))[1]
 
 

@@ -91,7 +91,7 @@ class Saver:
         """
         self.folder, self.devices, self.records = folder, devices, records
         self.published = published
-        self.saved_records = len(records)
+        self.saved_records, self.plotted_records = len(records), 0
         self.saved_at = self.plotted_at = time.monotonic()
         self._thread = ThreadPoolExecutor(1)
         self._pending: Future | None = None
@@ -102,6 +102,8 @@ class Saver:
         arrays = {name: self.devices.fetch(leaf) for name, leaf in leaves.items()}
         if is_first_host():
             self._pending = self._thread.submit(self._write, arrays, list(self.records), is_last)
+            if is_last:  # while the checkpoint is being written
+                self._plot(self.records)
         self.saved_at = time.monotonic()
 
     def wait(self) -> None:
@@ -119,8 +121,8 @@ class Saver:
         if is_first_host():
             if not self.published:
                 self.folder.publish(*self.folder.best_checkpoint())
-            if self.records:
-                charts.plot_loss(self.records, self.folder.path / "loss.png")
+            if len(self.records) != self.plotted_records:
+                self._plot(self.records)
         wait_for_all_hosts()  # no host returns before the weights are there
         return self.folder.published() or {}
 
@@ -151,9 +153,12 @@ class Saver:
         checkpoints.prune(best["step"] if best else None)
         charts.add_events(records[self.saved_records :], self.folder.path / "tensorboard")
         self.saved_records = len(records)
-        if time.monotonic() - self.plotted_at > SECONDS_BETWEEN_PLOTS:
-            charts.plot_loss(records, self.folder.path / "loss.png")
-            self.plotted_at = time.monotonic()
+        if not is_last and time.monotonic() - self.plotted_at > SECONDS_BETWEEN_PLOTS:
+            self._plot(records)
+
+    def _plot(self, records: list[StepLog]) -> None:
+        charts.plot_loss(records, self.folder.path / "loss.png")
+        self.plotted_at, self.plotted_records = time.monotonic(), len(records)
 
 
 def diverged(what: str, step: int) -> RunError:

@@ -34,7 +34,8 @@ class StepRunner:
         """Takes the arrays out of `checkpoint`, so that the state is never held twice."""
         self.setup, self.placement = setup, placement
         task, optim, freeze = setup.config.task, setup.config.optim, setup.config.train.freeze
-        self.batches = StepBatches(setup.train, setup.order(), placement.slicing)
+        slicing = replace(placement.slicing, steps=setup.steps if setup.even_steps else None)
+        self.batches = StepBatches(setup.train, setup.order(), slicing)
         self.objective = Objective(placement.network, setup.task, task.lm_weight, task.head_dropout)
 
         shapes = parameter_shapes(placement.network, setup.task)
