@@ -52,8 +52,11 @@ def find_header(path: Path, grid: Grid, names: Set[str], numbered: bool, is_shee
     # Title rows fill fewer cells than the header below them.
     filled = [sum(map(bool, row)) for row in rows[:HEAD_ROWS]]
     starts = [n for n in range(len(filled)) if filled[n] > max(filled[:n], default=0)]
-    starts = [n for n in starts if n == 0 or filled[n - 1] == 1 or count_names(rows[n], names) > 1]
-    starts = [n for n in starts if n == 0 or not numbered or count_names(rows[n], names) > 1]
+    starts = [
+        n
+        for n in starts
+        if n == 0 or count_names(rows[n], names) > 1 or (filled[n - 1] == 1 and not numbered)
+    ]
     start = max(starts, key=lambda n: (count_names(rows[n], names), filled[n] > 1))
     top, line = rows[start], list(head)[start]
     is_header = _is_header(top, [row for row in rows[start:] if row != top], names, numbered)
@@ -89,9 +92,8 @@ def data_rows(path: Path, grid: Grid, header: Header) -> Iterator[tuple[int, Cel
     width, repeats = len(header.columns), 0
     for number, row in grid():
         if number > header.line:
-            is_repeat = (
-                width > 1 and row[: len(header.cells)] == header.cells != []
-            )  # as where two files were joined
+            # The header comes again where two files were joined.
+            is_repeat = width > 1 and row[: len(header.cells)] == header.cells != []
             repeats += is_repeat
             require(
                 len(row) <= width or is_blank(row[width:]),

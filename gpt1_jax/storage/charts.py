@@ -1,6 +1,5 @@
 """A run's metrics as loss.png and as TensorBoard events."""
 
-import struct
 from pathlib import Path
 
 import numpy as np
@@ -36,12 +35,13 @@ def plot_loss(records: list[StepLog], path: Path) -> None:
 
 
 def add_events(records: list[StepLog], folder: Path) -> None:
-    from tensorboardX.proto.event_pb2 import Event
-    from tensorboardX.proto.summary_pb2 import Summary
-    from tensorboardX.record_writer import masked_crc32c
+    from tensorboard.compat.proto.event_pb2 import Event
+    from tensorboard.compat.proto.summary_pb2 import Summary
+    from tensorboard.summary.writer.record_writer import RecordWriter
 
     folder.mkdir(exist_ok=True)
     with (folder / "events.out.tfevents.0.gpt1").open("ab") as file:
+        writer = RecordWriter(file)
         for record in records:
             if record["step"] % EVENT_EVERY == 0 or "val_loss" in record:
                 scalars = [
@@ -51,7 +51,4 @@ def add_events(records: list[StepLog], folder: Path) -> None:
                 ]
                 summary = Summary(value=scalars)
                 event = Event(wall_time=record["time"], step=record["step"], summary=summary)
-                # TensorBoard reads a length and then the bytes, each followed by its checksum.
-                data = event.SerializeToString()
-                for part in struct.pack("<Q", len(data)), data:
-                    file.write(part + struct.pack("<I", masked_crc32c(part)))
+                writer.write(event.SerializeToString())
