@@ -1,6 +1,6 @@
 """What is each of the modern network's changes worth? See docs/modern.md.
 
-Each variant lacks one change, and trains for the same steps on the same batches.
+Each variant lacks one change or adds another, and trains for the same steps on the same batches.
 """
 
 import argparse
@@ -27,24 +27,32 @@ VARIANTS = (
     "GPT-2's network",
     "modern",
     "less rotary positions",
-    "less normalised queries and keys",
-    "less the squared ReLU",
     "less the previous token",
+    "with normalised queries and keys",
+    "with a squared ReLU",
 )
 SETTINGS = {"model.width": 96, "train.steps": 600, "train.eval_every": 600}
 
 
 def scores(variant: str, corpus: BenchmarkCorpus) -> list[float]:
     """Bits a byte for each seed. This changes our modules, so it needs a process of its own."""
+    import jax
+
     from gpt1_jax.model import gpt, modern
 
+    def unit_size(x: Any) -> Any:
+        return x * jax.lax.rsqrt((x**2).mean(-1, keepdims=True) + 1e-6)
+
+    rotate = modern.rotate
     changes: dict[str, list[tuple[Any, str, Any]]] = {
         "less rotary positions": [
             (modern, "rotate", lambda x, positions: x),
             (modern.Modern, "embed", gpt.GPT.embed),
         ],
-        "less normalised queries and keys": [(modern, "unit_size", lambda x: x)],
-        "less the squared ReLU": [(modern, "ModernMLP", gpt.MLP)],
+        "with normalised queries and keys": [
+            (modern, "rotate", lambda x, positions: rotate(unit_size(x), positions))
+        ],
+        "with a squared ReLU": [(gpt.GELU, "__call__", lambda _, x: jax.nn.relu(x) ** 2)],
         "less the previous token": [(modern, "ModernBlock", _block_without_shifts())],
     }
     preset, results = "auto" if variant == VARIANTS[0] else "modern", []
@@ -64,7 +72,6 @@ def _block_without_shifts() -> type:
 
     class Unshifted(gpt.Block):
         make_attention = modern.ModernBlock.make_attention
-        make_mlp = modern.ModernBlock.make_mlp
 
     return Unshifted
 

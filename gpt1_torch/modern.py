@@ -5,7 +5,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from gpt1_jax.config import ModelConfig, Task
-from gpt1_torch.gpt import GPT, MLP, Attention, Block
+from gpt1_torch.gpt import GPT, Attention, Block
 
 
 class ModernAttention(Attention):
@@ -19,13 +19,8 @@ class ModernAttention(Attention):
             first, second = x.chunk(2, dim=-1)
             return x * angles.cos() + torch.cat([-second, first], dim=-1) * angles.sin()
 
-        q, k = (rotate(F.rms_norm(each, [size], eps=1e-6)).to(v.dtype) for each in (q, k))
+        q, k = (rotate(each).to(v.dtype) for each in (q, k))
         return torch.stack([q, k, v], dim=2)
-
-
-class ModernMLP(MLP):
-    def forward(self, x: Tensor) -> Tensor:
-        return self.down(F.relu(self.up(x)).square())
 
 
 class Shift(nn.Module):
@@ -44,9 +39,6 @@ class ModernBlock(Block):
 
     def make_attention(self) -> Attention:
         return ModernAttention(self.config)
-
-    def make_mlp(self) -> MLP:
-        return ModernMLP(self.config)
 
     def forward(self, x: Tensor) -> Tensor:
         x = x + self.dropout(self.attention(self.attention_shift(self.attention_norm(x))))

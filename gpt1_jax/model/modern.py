@@ -1,13 +1,11 @@
 """GPT with what has been learned since 2018. gpt1_torch/modern.py is its twin.
 
-It is gpt.py's network with LayerNorm first, as in GPT-2, and these changes:
+It is gpt.py's network with LayerNorm first, as in GPT-2, and two changes:
 
 - Positions rotate the queries and keys, and are no longer a table that has to be learned.
-- Queries and keys are normalised.
-- The MLP's activation is a squared ReLU.
 - Each sublayer's input gets a learned share of the previous token's.
 
-docs/modern.md shows what each is worth. Shapes are as in gpt.py.
+docs/modern.md shows what each is worth, and what else was tried. Shapes are as in gpt.py.
 """
 
 from typing import Any
@@ -19,7 +17,7 @@ from jaxtyping import Array, ArrayLike, Float, Int
 
 from gpt1_jax.config import ModelConfig
 from gpt1_jax.model.dropout import Seed, split_seed
-from gpt1_jax.model.gpt import GPT, MLP, QKV, Attention, Block, Hidden, KeyValues, Layer, Visibility
+from gpt1_jax.model.gpt import GPT, QKV, Attention, Block, Hidden, KeyValues, Layer, Visibility
 
 SLOWEST_TURN = 10_000  # tokens for each radian, roughly, of the last pair of features
 
@@ -46,9 +44,6 @@ class ModernBlock(Block):
     def make_attention(self) -> Attention:
         return ModernAttention(self.config, self.ops)
 
-    def make_mlp(self) -> MLP:
-        return ModernMLP(self.config, self.ops)
-
     def __call__(
         self, x: Hidden, visible: Visibility, cache: Any, seed: Seed
     ) -> tuple[Hidden, Any]:
@@ -69,14 +64,8 @@ class ModernBlock(Block):
 class ModernAttention(Attention):
     def queries_keys_values(self, x: Hidden, positions: Int[ArrayLike, "#B T"]) -> QKV:
         q, k, v = jnp.unstack(super().queries_keys_values(x, positions), axis=2)
-        q, k = (rotate(unit_size(each), jnp.asarray(positions)) for each in (q, k))
+        q, k = (rotate(each, jnp.asarray(positions)) for each in (q, k))
         return jnp.stack([q.astype(v.dtype), k.astype(v.dtype), v], axis=2)
-
-
-class ModernMLP(MLP):
-    def __call__(self, x: Hidden) -> Hidden:
-        """A squared ReLU (So et al. 2021) is also far less work than GELU's tanh."""
-        return self.down(jnp.square(jax.nn.relu(self.up(x))))
 
 
 class Shift(Layer):
@@ -107,12 +96,6 @@ def previous_places(branch: Int[Array, "B T"]) -> Int[Array, "B T"]:
     context_ends = jax.lax.cummax(jnp.where(branch == 0, places, 0), axis=1)
     starts_branch = (branch > 0) & (branch != jnp.roll(branch, 1, axis=1))
     return jnp.where(starts_branch, context_ends, jnp.maximum(places - 1, 0))
-
-
-def unit_size(x: Float[Array, "... K"]) -> Float[Array, "... K"]:
-    """With a root mean square of 1, no score can grow so large that the softmax stops learning."""
-    x = x.astype(jnp.promote_types(x.dtype, jnp.float32))
-    return x * jax.lax.rsqrt(jnp.square(x).mean(-1, keepdims=True) + 1e-6)
 
 
 def rotate(x: Float[Array, "B T H K"], positions: Int[Array, "#B T"]) -> Float[Array, "B T H K"]:
