@@ -205,7 +205,7 @@ class RunFolder:
         self.path.mkdir(parents=True, exist_ok=True)
         with self._lock():
             self._metrics.touch()
-            if self.has_weights() and not differences(stored := self.settings(), settings):
+            if self.has_progress() and not differences(stored := self.settings(), settings):
                 # The format also tells how the run reads its files, so it stays.
                 settings["run"]["format"] = stored["run"]["format"]
             if self._read_settings() != settings:
