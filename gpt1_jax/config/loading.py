@@ -52,9 +52,8 @@ def load_config(
     changes = dotted(dict(overrides or {}))
     name = source or default_preset(changes)
     values, preset = read_settings(name), str(name) if name in preset_names() else None
-    if (
-        preset in AUTO_PRESETS and "model.heads" in changes
-    ):  # a width that they divide, until it is sized
+    if preset in AUTO_PRESETS and "model.heads" in changes:
+        # A width that they divide, until the preset has sized the model.
         values["model.width"] = 2 * changes["model.heads"]
     config = _changed(values, changes)
     given = frozenset(changes if preset else _merged(values, changes))
@@ -100,9 +99,10 @@ def require_used(keys: Iterable[str], command: str) -> None:
 def read_settings(source: str | os.PathLike) -> dict[str, Any]:
     path = PRESETS / f"{source}.yaml" if source in preset_names() else Path(source).expanduser()
     require(path.is_file(), f"{source} is no file and no preset ({', '.join(preset_names())}).")
+    content = path.read_bytes()
     try:
-        settings = yaml.safe_load(path.read_bytes()) or {}
-        _require_each_once(yaml.compose(path.read_bytes(), yaml.SafeLoader), source, {})
+        settings = yaml.safe_load(content) or {}
+        _require_each_once(yaml.compose(content, yaml.SafeLoader), source, {})
     except yaml.YAMLError as error:
         raise UserError(f"{source} is not valid YAML: {' '.join(str(error).split())}") from error
     require(isinstance(settings, dict), f"{source} must hold sections such as model: and train:.")

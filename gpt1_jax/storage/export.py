@@ -173,12 +173,10 @@ def _their_tokenizer(model: StoredModel) -> tokenizers.Tokenizer:
 
     if model.task:
         ids = dict(zip(["start", "mark", "end"], (ours.special_ids[x] for x in TASK_TOKENS)))
-        forms = (
-            ("start $A mark", None)
-            if _responds(model)
-            else ("start $A end", "start $A mark $B end")
-        )
-        pipeline.post_processor = template(forms[0], forms[1], ids)
+        if _responds(model):
+            pipeline.post_processor = template("start $A mark", None, ids)
+        else:
+            pipeline.post_processor = template("start $A end", "start $A mark $B end", ids)
         strip = normalizers.Replace(tokenizers.Regex(r"\A[\s\x1c-\x1f]+|[\s\x1c-\x1f]+\z"), "")
         pipeline.normalizer = normalizers.Sequence([strip, *filter(None, [pipeline.normalizer])])
     elif model.lines:

@@ -135,7 +135,7 @@ class RunFolder:
 
     def precisions(self) -> dict[str, str]:
         """What `train.precision auto` has meant for this run, on each kind of device."""
-        if not self.exists():
+        if not self.has_weights():
             return {}
         return self.settings()["run"].get("precisions", {"cpu": "float32"})  # as in format 1
 

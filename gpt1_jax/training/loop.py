@@ -62,7 +62,7 @@ def run_training(setup: RunSetup, on_step: OnStep, started: float = 0) -> tuple[
     """
     folder = setup.folder("jax")
     folder.require_usable(setup.settings("jax"))
-    earlier = folder.precisions() if folder.has_weights() else {}
+    earlier = folder.precisions()
     placement = place_run(setup.config, setup.train.length, setup.own.network, setup.task, earlier)
     _require_no_model_lost(setup, folder, bool(folder.checkpoints.steps()))
     reached = max(folder.checkpoints.steps(), default=0)
