@@ -7,6 +7,7 @@ import argparse
 import sys
 import tempfile
 from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 from functools import partial
 from pathlib import Path
@@ -28,10 +29,12 @@ VARIANTS = (
     "modern",
     "less rotary positions",
     "less the previous token",
+    "less value embeddings",
+    "less the tables' scale",
     "with normalised queries and keys",
     "with a squared ReLU",
 )
-SETTINGS = {"model.width": 96, "train.steps": 600, "train.eval_every": 600}
+SETTINGS = {"model.width": 128, "train.batch_size": 12, "train.steps": 400, "train.eval_every": 400}
 
 
 def scores(variant: str, corpus: BenchmarkCorpus) -> list[float]:
@@ -43,12 +46,17 @@ def scores(variant: str, corpus: BenchmarkCorpus) -> list[float]:
     def unit_size(x: Any) -> Any:
         return x * jax.lax.rsqrt((x**2).mean(-1, keepdims=True) + 1e-6)
 
-    rotate = modern.rotate
+    def with_positions(self: Any, ids: Any, positions: Any) -> Any:
+        return gpt.GPT.embed(self, ids, positions) * modern.table_scale(self.config)
+
+    rotate, tokens = modern.rotate, modern.Tokens
     changes: dict[str, list[tuple[Any, str, Any]]] = {
         "less rotary positions": [
             (modern, "rotate", lambda x, positions: x),
-            (modern.Modern, "embed", gpt.GPT.embed),
+            (modern.Modern, "embed", with_positions),
         ],
+        "less value embeddings": [(modern, "Tokens", lambda *each: tokens(*each[:3], 0 * each[3]))],
+        "less the tables' scale": [(modern, "table_scale", lambda config: 1)],
         "with normalised queries and keys": [
             (modern, "rotate", lambda x, positions: rotate(unit_size(x), positions))
         ],
@@ -78,9 +86,10 @@ def _block_without_shifts() -> type:
 
 def table(corpus: BenchmarkCorpus) -> Rows:
     yield "Network", "Bits a byte, three seeds", "Mean"
-    for variant in VARIANTS:
-        found = in_own_process(partial(scores, variant, corpus))
-        yield variant, ", ".join(f"{x:.3f}" for x in found), f"{np.mean(found):.3f}"
+    with ThreadPoolExecutor(2) as pool:  # one variant compiles while another trains
+        results = pool.map(in_own_process, [partial(scores, each, corpus) for each in VARIANTS])
+        for variant, found in zip(VARIANTS, results):
+            yield variant, ", ".join(f"{x:.3f}" for x in found), f"{np.mean(found):.3f}"
 
 
 def _run(flags: argparse.Namespace) -> None:

@@ -7,7 +7,9 @@ import subprocess
 import sys
 import tempfile
 import time
+from contextlib import suppress
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -24,6 +26,17 @@ NANOGPT_RECIPES = {  # without a GPU, and with one
     False: f"--config=shakespeare_cpu {NANOGPT} --optim.final_lr_fraction=0.1",
     True: f"--config=shakespeare {NANOGPT} --train.patience=2",
 }
+PROMPT = "She opened the door."
+ONE_TOKEN_IN_TRANSFORMERS = """
+import os, sys
+os.environ["HF_HUB_OFFLINE"] = "1"
+from transformers import AutoModelForCausalLM, AutoTokenizer
+tokenizer = AutoTokenizer.from_pretrained(sys.argv[1])
+model = AutoModelForCausalLM.from_pretrained(sys.argv[1])
+prompt = tokenizer(sys.argv[2], return_tensors="pt")
+ids = model.generate(**prompt, max_new_tokens=1, do_sample=True)
+print(tokenizer.decode(ids[0]), flush=True)
+"""
 
 
 def run_cold(result: Result, scratch: Path, *command: object) -> None:
@@ -31,19 +44,30 @@ def run_cold(result: Result, scratch: Path, *command: object) -> None:
     with tempfile.TemporaryDirectory(dir=scratch) as cache, tempfile.TemporaryFile() as log:
         start = time.perf_counter()
         empty = dict.fromkeys(["GPT1_CACHE", "TORCHINDUCTOR_CACHE_DIR"], cache)
-        process = subprocess.Popen(
-            list(map(str, command)),
+        process = _start(
+            command,
             env=os.environ | empty,
             cwd=SCRIPTS.parent,
             stdout=log,
             stderr=log,
         )
-        _, status, usage = os.wait4(process.pid, 0)
+        status = _wait(process, result)
         result.samples.append(time.perf_counter() - start)
-        result.peak_bytes = max(result.peak_bytes, usage.ru_maxrss * 1024)
         if status:
             log.seek(0)
             raise RunError(f"{result.contender} failed:\n{log.read().decode()[-2000:]}")
+
+
+def _start(command: tuple, **options: Any) -> subprocess.Popen:
+    with suppress(OSError):  # on Linux, a child's peak memory starts from its parent's
+        Path("/proc/self/clear_refs").write_text("5")
+    return subprocess.Popen(list(map(str, command)), **options)
+
+
+def _wait(process: subprocess.Popen, result: Result) -> int:
+    _, status, usage = os.wait4(process.pid, 0)
+    result.peak_bytes = max(result.peak_bytes, usage.ru_maxrss * 1024)
+    return status
 
 
 def time_to_loss(text: Path, scratch: Path, gpu: bool) -> list[Result]:
@@ -72,6 +96,28 @@ def time_to_loss(text: Path, scratch: Path, gpu: bool) -> list[Result]:
                 times = [record["time"] for record in records[9 : best["step"] : 10]]
                 alone.samples.append(np.median(np.diff(times)) * best["step"] / 10)
     return whole + steps
+
+
+def first_token(model: str) -> list[Result]:
+    """From a process's start to its first token. The first round only fills the caches."""
+    ours = GPT1, "generate", model, f"--prompt={PROMPT}", "--max_new_tokens=1"
+    commands = {
+        "jax": ours,
+        "jax int8": (*ours, "--precision=int8"),
+        "transformers": (sys.executable, "-c", ONE_TOKEN_IN_TRANSFORMERS, model, PROMPT),
+    }
+    results = [Result("first token", name, "s") for name in commands]
+    for index in range(6):
+        for result, command in zip(results, commands.values()):
+            start, process = time.perf_counter(), _start(command, stdout=subprocess.PIPE)
+            assert process.stdout
+            process.stdout.read(1)  # the prompt is printed along with the token
+            result.samples.append(time.perf_counter() - start)
+            if _wait(process, result):
+                raise RunError(f"{result.contender} failed.")
+            if not index:
+                result.warm_up_seconds, result.peak_bytes = result.samples.pop(), 0
+    return results
 
 
 def corpus_scaling(text: Path, scratch: Path) -> list[Result]:

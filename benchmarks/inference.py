@@ -59,19 +59,23 @@ def inference_cases(name: str, config: ModelConfig, scratch: Path, gpu: bool) ->
         int8 = partial(Contender, tolerance=ROUNDED_TOLERANCE, bytes_per_unit=read)
         found = [
             full("jax", partial(with_jax, work, precision)),
-            full("transformers", partial(with_transformers, work), "transformers"),
+            full("transformers", partial(with_transformers, work, precision), "transformers"),
         ]
         if gpu and read:
             found.append(full("torch CUDA graphs", partial(with_cuda_graph, work), "torch"))
         if not gpu and work.config.norm == "pre" and find_spec("transformers"):
             found.append(full("CTranslate2", partial(with_ct2, work, "float32"), "ctranslate2"))
-            if read:
-                half = partial(int8, bytes_per_unit=2 * read)
-                found.append(half("jax bfloat16", partial(with_jax, work, "bfloat16")))
-                found.append(int8("jax int8", partial(with_jax, work, "int8")))
-                found.append(
-                    int8("CTranslate2 int8", partial(with_ct2, work, "int8"), "ctranslate2")
-                )
+            half = partial(int8, bytes_per_unit=2 * read)
+            found += [
+                half("jax bfloat16", partial(with_jax, work, "bfloat16")),
+                half(
+                    "transformers bfloat16",
+                    partial(with_transformers, work, "bfloat16"),
+                    "transformers",
+                ),
+                int8("jax int8", partial(with_jax, work, "int8")),
+                int8("CTranslate2 int8", partial(with_ct2, work, "int8"), "ctranslate2"),
+            ]
         return found
 
     many = 64 if gpu else 8
@@ -82,7 +86,10 @@ def inference_cases(name: str, config: ModelConfig, scratch: Path, gpu: bool) ->
         f"prefill {name}, {long} tokens": replace(work, length=long, new_tokens=1),
         f"score {name}, 8 x {long}": replace(work, rows=8, length=long, new_tokens=0),
     }
-    cases = [Case(title, "tokens/s", contenders(each)) for title, each in works.items()]
+    cases = [
+        Case(title, "tokens/s", contenders(each), 5 if each.rows == 1 else 3)
+        for title, each in works.items()
+    ]
     return [
         *cases,
         Case(f"decode {name} post-LN, batch 1", "tokens/s", contenders(uncached)[:2], 2),
@@ -124,12 +131,12 @@ def with_jax(work: Work, precision: str) -> Ready:
     return Ready(np.asarray(log_probs), run)
 
 
-def with_transformers(work: Work) -> Ready:
+def with_transformers(work: Work, precision: str) -> Ready:
     import torch
     from transformers import AutoModelForCausalLM
 
     torch.set_grad_enabled(False)
-    device, dtype = ("cuda", torch.bfloat16) if work.gpu else ("cpu", torch.float32)
+    device, dtype = "cuda" if work.gpu else "cpu", getattr(torch, precision)
     model = AutoModelForCausalLM.from_pretrained(_exported(work), dtype=dtype).to(device)  # type: ignore
     ids = torch.tensor(work.ids(), device=device)
     log_probs = model(ids[:1, :16]).logits[0].float().log_softmax(-1)[range(15), ids[0, 1:16]]

@@ -38,9 +38,14 @@ def main(argv: Sequence[str]) -> int:
     add = parser.add_argument
     add("--full", action="store_true", help="Add the large sizes, and the cases that need --data.")
     add("--only", metavar="REGEX", help="Run the cases of --full whose names match.")
+    add("--without", metavar="REGEX", help="Leave out the contenders whose names match.")
     add("--config", help="Time this preset or YAML file's step and inference instead.")
     add("--data", default=os.environ.get("GPT1_TEST_DATA"), help="The folder of real data sets.")
-    add("--model", default="openai-community/openai-gpt", help="The MODEL to fine-tune.")
+    add(
+        "--model",
+        default="openai-community/openai-gpt",
+        help="The MODEL to fine-tune, and to draw a first token from.",
+    )
     add("--json", type=Path, metavar="FILE", help="Write the results here too.")
     add("--chart", type=Path, metavar="FILE", default="benchmark.png", help="Default: %(default)s.")
     return run_command(partial(_run, parser.parse_args(argv)))
@@ -84,6 +89,7 @@ def _jobs(
         cases += inference_cases("6x384", _sized("6x384", gpu).model, scratch, gpu)[:1]
     if is_full:
         cases += inference_cases("gpt1", _sized("gpt1", gpu).model, scratch, gpu)
+        whole_runs["first token"] = partial(commands.first_token, flags.model)
         if flags.data:
             cases += task_cases(flags.model, Path(flags.data), scratch, gpu)
             text = Path(flags.data).resolve() / "tinyshakespeare" / "input.txt"
@@ -91,6 +97,10 @@ def _jobs(
             whole_runs["prepare"] = partial(commands.corpus_scaling, text, scratch)
         else:
             say("With no --data, fine-tuning, time to a loss and preparing are left out.")
+    for case in cases if flags.without else []:
+        case.contenders[1:] = [
+            each for each in case.contenders[1:] if not re.search(flags.without, each.name)
+        ]
     return {**{case.name: partial(measure, case) for case in cases}, **whole_runs}
 
 

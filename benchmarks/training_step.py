@@ -54,7 +54,11 @@ def step_case(name: str, config: Config, gpu: bool, dropout: float | None = None
     ]
     if not gpu and runtime.has_bfloat16_units():
         contenders[0] = replace(contenders[0], tolerance=2e-2)
-        narrow = replace(work, config=config.changed({"train.precision": "bfloat16"}))
+        wide, narrow = (
+            replace(work, config=config.changed({"train.precision": precision}))
+            for precision in ("float32", "bfloat16")
+        )
+        contenders.insert(1, Contender("jax float32", partial(with_jax, wide)))
         for peer, mode in ("torch eager, autocast", None), ("torch compiled, autocast", "default"):
             contenders.append(Contender(peer, partial(with_torch, narrow, mode), "torch"))
     shape = f"{config.train.batch_size} x {config.model.context}, dropout {config.model.dropout}"

@@ -2,7 +2,7 @@
 model: {arch: modern, norm: pre, heads: 1}
 optim:
   name: muon
-  muon_momentum: 0.85
+  muon_momentum: 0.95
   muon_steps: 3
   beta1: 0.8
   beta2: 0.99

@@ -4,7 +4,7 @@ from importlib import import_module
 from typing import Any
 
 _NAMES_BY_MODULE = {
-    "api": "Model load train finetune estimate init",
+    "api": "train finetune estimate init",
     "config": "Config ModelConfig DataConfig Task TaskConfig TrainConfig OptimConfig",
     "config.inference": "Sampling",
     "config.loading": "load_config",
@@ -12,6 +12,8 @@ _NAMES_BY_MODULE = {
     "data.tokenizer": "Tokenizer",
     "errors": "UserError RunError",
     "inference.inspection": "Inspection",
+    "inference.loading": "load",
+    "inference.trained_model": "Model",
     "model.gpt": "GPT Layer Block Attention MLP GELU Linear Embedding LayerNorm Operations",
     "model.modern": "Modern",
     "model.functions": "apply",

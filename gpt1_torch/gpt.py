@@ -15,13 +15,16 @@ class Attention(nn.Module):
         self.out = nn.Linear(config.width, config.width)
 
     def forward(self, x: Tensor) -> Tensor:
-        q, k, v = self.queries_keys_values(x).transpose(1, 3).unbind(2)
-        rate = self.config.dropout_rate("attention") if self.training else 0.0
-        y = F.scaled_dot_product_attention(q, k, v, dropout_p=rate, is_causal=True)
-        return self.out(y.transpose(1, 2).flatten(2))
+        return self.mix(self.queries_keys_values(x))
 
     def queries_keys_values(self, x: Tensor) -> Tensor:
         return self.qkv(x).unflatten(-1, (3, self.config.heads, self.config.head_size))
+
+    def mix(self, qkv: Tensor) -> Tensor:
+        q, k, v = qkv.transpose(1, 3).unbind(2)
+        rate = self.config.dropout_rate("attention") if self.training else 0.0
+        y = F.scaled_dot_product_attention(q, k, v, dropout_p=rate, is_causal=True)
+        return self.out(y.transpose(1, 2).flatten(2))
 
 
 class MLP(nn.Module):

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from gpt1_jax.config.inference import Sampling
+from gpt1_jax.config.schema import is_completion
 from gpt1_jax.data.tokenizer import Tokenizer
 from gpt1_jax.errors import require
 from gpt1_jax.inference.prompts import Continuation, Framing, random_streams
@@ -30,7 +31,7 @@ def generate(
     """A continuation; for a seed, the one that gpt1_jax draws. `lines` overrides the run's."""
     lines = network.lines if lines is None else lines
     device, context = network.token_embedding.weight.device, network.positions
-    responds = bool(network.task and not network.task.has_head)
+    responds = is_completion(network.task)
     framing = Framing(replace(network.config, context=context), tokenizer, lines, responds)
     options = Sampling(**settings)
     require(options.num_beams == options.num_samples == 1, "The reference draws one sample.")

@@ -3,6 +3,7 @@
 import io
 import json
 import sys
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -10,8 +11,10 @@ import transformers
 
 import gpt1_jax
 from gpt1_jax import TaskConfig, Tokenizer, UserError
+from gpt1_jax.config import nested
 from gpt1_jax.data.tables.task_inputs import Tally, task_examples
 from gpt1_jax.data.tables.tasks import TableRow, read_training_table
+from gpt1_jax.model.functions import initial_weights
 from gpt1_jax.training.first_weights import first_weights
 
 ANSWERS = {"春": "眠不觉晓", "月": "落乌啼", "cat": "mat", "say <|extract|>": "no"}
@@ -76,6 +79,23 @@ def test_it_answers_and_stops(gpt1, responder, tmp_path):
     assert json.loads((tmp_path / "out.jsonl").read_text("utf-8"))["prediction"] == "落乌啼"
     scores = responder.evaluate([{"question": "cat", "answer": x} for x in ("mat", "hat")])
     assert (scores["exact_match"], scores["tokens"]) == (0.5, 8)
+
+
+def test_a_response_is_scored_as_in_training(responder):
+    report = responder.evaluate([{"question": "cat", "answer": "hat"}])
+    [score] = responder.score(" hat", contexts="cat\n")
+    assert score == pytest.approx(-report["loss"] * report["tokens"], rel=1e-4)
+
+
+def test_new_tokens_take_no_probability_from_a_model_with_low_logits(trained):
+    weights, ids = trained.stored().weights, np.array([[5, 6, 7]])
+    # This lowers all logits alike and far, as GPT-2's are.
+    weights["blocks_0.mlp_norm.bias"] = weights["blocks_0.mlp_norm.bias"] + 3
+    weights["token_embedding.weight"] = weights["token_embedding.weight"] - 1
+    network = gpt1_jax.GPT(replace(trained.config, vocab_size=trained.config.vocab_size + 3))
+    logits = gpt1_jax.apply(network, nested(initial_weights(network, start=weights)), ids)
+    assert logits[..., :-3].max() < -30
+    assert (logits[..., -3:].max(-1) < logits[..., :-3].max(-1)).all()
 
 
 def test_at_the_keyboard_an_interrupt_stops_only_the_answer(gpt1, responder, monkeypatch):

@@ -1,5 +1,6 @@
 """The `gpt1` command. Imports wait until a command needs them, so that mistakes fail fast."""
 
+import gc
 import json
 import os
 import shlex
@@ -29,11 +30,14 @@ SAMPLE_TOKENS, SAMPLE_LINES = 200, 6
 def console(*command: str) -> int:
     """The entry point of a process."""
     runtime.restart_with_huge_pages()
+    gc.set_threshold(100_000)  # importing and tracing make many objects, and little garbage
     if sys.stdout is None:
         say("error: Standard output is closed. To discard the results, send them to /dev/null.")
         return 2
     sys.stdout.reconfigure(encoding="utf-8", errors="surrogateescape")  # type: ignore[union-attr]
-    return main([*command, *sys.argv[1:]])
+    status = main([*command, *sys.argv[1:]])
+    gc.freeze()  # or Python would go through every object once more as it exits
+    return status
 
 
 def main(argv: Sequence[str]) -> int:

@@ -210,6 +210,11 @@ class Task:
         return len(self.classes) or 1
 
 
+def is_completion(task: Task | None) -> bool:
+    """Whether a model was fine-tuned to respond to prompts."""
+    return task is not None and not task.has_head
+
+
 @dataclass(frozen=True)
 class TrainConfig:
     """The loop."""

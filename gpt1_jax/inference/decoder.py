@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from functools import partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -28,15 +28,15 @@ def cache_slots(config: ModelConfig, tokens: int) -> int:
     return min(config.context, round_up(max(FEWEST_SLOTS, tokens - 1), bits=2))
 
 
-def rows_that_fit(config: ModelConfig, tokens: int) -> int:
+def rows_that_fit(network: GPT, config: ModelConfig, tokens: int) -> int:
     """How many texts of this length may be decoded together. A cache is at times held twice."""
-    row_bytes = (
-        (16 if config.arch == "modern" else 8)
-        * config.layers
-        * config.width
-        * cache_slots(config, tokens)
-    )
+    empty = np.zeros((1, config.heads, cache_slots(config, tokens), config.head_size), np.float32)
+    row_bytes = config.layers * sum(x.nbytes for x in jax.tree.leaves(_block_cache(network, empty)))
     return max(1, min(MOST_CACHE_BYTES, host_memory() // 6) // row_bytes)
+
+
+def _block_cache(network: GPT, empty: Any) -> Any:
+    return getattr(network, "block_cache", GPT.block_cache)(empty)
 
 
 class Cursor(NamedTuple):
@@ -126,7 +126,8 @@ class Decoder:
         Padding leaves wrong keys in the later slots. They do no harm, because each is overwritten
         before any query can see it.
         """
-        length = min(self.slots, round_up(max(SHORTEST_PREFILL, max(map(len, self.windows)) - 1)))
+        longest = max(SHORTEST_PREFILL, max(map(len, self.windows)) - 1)
+        length = min(self.slots, round_up(longest, bits=1 if longest <= 256 else 3))
         ids = np.zeros((len(self.windows), length), np.int32)
         for row, window in zip(ids, self.windows):
             row[: len(window) - 1] = window[:-1]
@@ -138,8 +139,8 @@ def _prefill(network: GPT, params: dict, ids: Int[Array, "B T"], slots: int) -> 
     config = network.config
     empty = jnp.zeros((len(ids), config.heads, ids.shape[1], config.head_size), network.ops.dtype)
     visible = Visibility(jnp.broadcast_to(jnp.arange(ids.shape[1]), ids.shape))
-    block_cache = getattr(network, "block_cache", GPT.block_cache)(empty)
-    _, cache = forward(network, params, ids, visible, (block_cache,) * config.layers)
+    cache = (_block_cache(network, empty),) * config.layers
+    _, cache = forward(network, params, ids, visible, cache)
     spare = [(0, 0), (0, 0), (0, slots - ids.shape[1]), (0, 0)]
     return jax.tree.map(lambda buffer: jnp.pad(buffer, spare), cache)
 

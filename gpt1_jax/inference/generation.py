@@ -39,7 +39,7 @@ def generate_pieces(
     steps = 1 if eager else 8 if options.stop else MOST_STEPS
     by_length = sorted(range(len(rows)), key=lambda row: len(rows[row]))
     longest = max(map(len, rows), default=0) + options.max_new_tokens
-    at_once = min(MOST_ROWS, round_up(rows_that_fit(framing.config, longest) + 1) // 2)
+    at_once = min(MOST_ROWS, round_up(rows_that_fit(network, framing.config, longest) + 1) // 2)
     for first in range(0, len(rows), at_once):
         group = by_length[first : first + at_once]
         starts, draws = [rows[row] for row in group], [streams[row] for row in group]
@@ -81,7 +81,7 @@ def search_ids(
     network: GPT, params: dict, framing: Framing, prompt: list[int], options: Sampling
 ) -> list[list[int]]:
     require(options.num_beams < framing.tokenizer.vocab_size, "num_beams exceeds the vocabulary.")
-    most = rows_that_fit(framing.config, len(prompt) + options.max_new_tokens)
+    most = rows_that_fit(network, framing.config, len(prompt) + options.max_new_tokens)
     require(
         options.num_beams <= most,
         f"At this length and on this machine, the limit is {most} beams, whose cache fills "

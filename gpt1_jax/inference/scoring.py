@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 
 from gpt1_jax.data.corpus.opening import Corpus
 from gpt1_jax.data.datasets import Dataset, Example, Examples, text_dataset
+from gpt1_jax.data.tables import pairs
 from gpt1_jax.data.tokenizer import report_unknown
 from gpt1_jax.errors import require
 from gpt1_jax.inference.evaluator import Evaluator
@@ -32,12 +33,18 @@ def score_texts(
     evaluator: Evaluator, framing: Framing, texts: Sequence[str], contexts: Sequence[str]
 ) -> NDArray[np.float64]:
     tokenizer, context = framing.tokenizer, framing.config.context
-    encoded = tokenizer.encode_each([text.replace("\r\n", "\n") for text in (*contexts, *texts)])
+    both = [text.replace("\r\n", "\n") for text in (*contexts, *texts)]
+    encoded = tokenizer.encode_each([text.strip() for text in both] if framing.responds else both)
     unknown = sum(map(tokenizer.count_unknown, encoded))
     report_unknown(unknown, sum(map(len, encoded)), "the texts")
     windows, owners = [], []
     for index, (given, scored) in enumerate(zip(encoded, encoded[len(texts) :])):
-        ids = np.concatenate([np.array(framing.prefix, np.int32), given, scored])
+        if framing.responds:  # as in training, the prompt is framed and the response has an end
+            given = pairs.frame_prompt(given, tokenizer, max(1, context - 2 - len(scored)))
+            scored = np.append(scored, framing.end_id)
+        else:
+            given = np.concatenate([np.array(framing.prefix, np.int32), given])
+        ids = np.concatenate([given, scored])
         require(
             not len(ids) == len(scored) == 1,
             f"{texts[index]!r} is one token, and nothing predicts a first token. Give a context.",

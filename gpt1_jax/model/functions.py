@@ -70,6 +70,10 @@ def initial_weights(
     for name in lacking:
         fresh = np.array(drawn.pop(name))
         if name in weights:
+            if name in ("token_embedding.weight", "head.weight"):
+                # New tokens start around the average one. GPT-2's logits all lie near -100, so a
+                # row of zeros would take the whole probability.
+                fresh += weights[name].mean(axis=0)
             fresh[tuple(map(slice, weights[name].shape))] = weights[name]
         weights[name] = fresh
     return {name: weights[name] for name in shapes}

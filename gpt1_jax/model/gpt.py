@@ -154,17 +154,21 @@ class Attention(Layer):
     def __call__(
         self, x: Hidden, visible: Visibility, cache: KeyValues | None, seed: Seed
     ) -> tuple[Hidden, KeyValues | None]:
-        qkv = self.queries_keys_values(x, visible.positions)
+        return self.mix(self.queries_keys_values(x, visible.positions), visible, cache, seed)
+
+    def queries_keys_values(self, x: Hidden, positions: Int[ArrayLike, "#B T"]) -> QKV:
+        """One projection makes all three. GPT-1 needs no `positions` here; a subclass may."""
+        return self.qkv(x).reshape(*x.shape[:2], 3, self.config.heads, self.config.head_size)
+
+    def mix(
+        self, qkv: QKV, visible: Visibility, cache: KeyValues | None, seed: Seed
+    ) -> tuple[Hidden, KeyValues | None]:
         if cache is None:
             y = self.ops.attend(qkv, visible, self.config.dropout_rate("attention"), seed)
         else:
             y, cache = self.ops.attend_to_cache(qkv, jnp.asarray(visible.positions), cache)
         # The heads' results are laid side by side, and one more projection mixes them.
-        return self.out(y.reshape(x.shape)), cache
-
-    def queries_keys_values(self, x: Hidden, positions: Int[ArrayLike, "#B T"]) -> QKV:
-        """One projection makes all three. GPT-1 needs no `positions` here; a subclass may."""
-        return self.qkv(x).reshape(*x.shape[:2], 3, self.config.heads, self.config.head_size)
+        return self.out(y.reshape(*y.shape[:2], -1)), cache
 
 
 class MLP(Layer):

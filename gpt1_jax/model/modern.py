@@ -1,14 +1,16 @@
 """GPT with what has been learned since 2018. gpt1_torch/modern.py is its twin.
 
-It is gpt.py's network with LayerNorm first, as in GPT-2, and two changes:
+It is gpt.py's network with LayerNorm first, as in GPT-2, and four changes:
 
 - Positions rotate the queries and keys, and are no longer a table that has to be learned.
 - Each sublayer's input gets a learned share of the previous token's.
+- A second table gives each token a vector that is added to its value in every attention.
+- Both tables are multiplied by √D, so that they learn that much faster.
 
 docs/modern.md shows what each is worth, and what else was tried. Shapes are as in gpt.py.
 """
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import flax.linen as nn
 import jax
@@ -17,17 +19,53 @@ from jaxtyping import Array, ArrayLike, Float, Int
 
 from gpt1_jax.config import ModelConfig
 from gpt1_jax.model.dropout import Seed, split_seed
-from gpt1_jax.model.gpt import GPT, QKV, Attention, Block, Hidden, KeyValues, Layer, Visibility
+from gpt1_jax.model.gpt import (
+    GPT,
+    Attention,
+    Block,
+    Cache,
+    Embedding,
+    Hidden,
+    KeyValues,
+    Layer,
+    Visibility,
+)
 
 SLOWEST_TURN = 10_000  # tokens for each radian, roughly, of the last pair of features
 
 
+class Tokens(NamedTuple):
+    """`Visibility`, and one more thing that every block is told about each token."""
+
+    positions: Any
+    example: Any
+    branch: Any
+    values: Hidden
+
+    mask = Visibility.mask  # type: ignore[misc]
+
+
 class Modern(GPT):
+    def setup(self) -> None:
+        super().setup()
+        self.value_embedding = Embedding(self.config, self.ops, rows=self.config.vocab_size)
+
     def make_block(self) -> Block:
         return ModernBlock(self.config, self.ops)
 
+    def __call__(
+        self,
+        ids: Int[ArrayLike, "B T"],
+        visible: Visibility | None = None,
+        cache: Cache | None = None,
+        seed: Seed = None,
+    ) -> tuple[Hidden, Cache | None]:
+        values = self.value_embedding(ids) * table_scale(self.config)
+        tokens: Any = Tokens(*(visible or Visibility()), values)
+        return super().__call__(ids, tokens, cache, seed)
+
     def embed(self, ids: Int[ArrayLike, "B T"], positions: Int[ArrayLike, "#B T"]) -> Hidden:
-        return self.token_embedding(ids)
+        return self.token_embedding(ids) * table_scale(self.config)
 
     @staticmethod
     def block_cache(empty: Float[Array, "B H S K"]) -> Any:
@@ -62,10 +100,15 @@ class ModernBlock(Block):
 
 
 class ModernAttention(Attention):
-    def queries_keys_values(self, x: Hidden, positions: Int[ArrayLike, "#B T"]) -> QKV:
-        q, k, v = jnp.unstack(super().queries_keys_values(x, positions), axis=2)
-        q, k = (rotate(each, jnp.asarray(positions)) for each in (q, k))
-        return jnp.stack([q.astype(v.dtype), k.astype(v.dtype), v], axis=2)
+    def __call__(
+        self, x: Hidden, visible: Any, cache: KeyValues | None, seed: Seed
+    ) -> tuple[Hidden, KeyValues | None]:
+        positions = jnp.asarray(visible.positions)
+        q, k, v = jnp.unstack(self.queries_keys_values(x, positions), axis=2)
+        # With a value that says plainly which token this is, a head can soon learn to copy.
+        changed = rotate(q, positions), rotate(k, positions), v + visible.values.reshape(v.shape)
+        qkv = jnp.stack([each.astype(v.dtype) for each in changed], axis=2)
+        return self.mix(qkv, visible, cache, seed)
 
 
 class Shift(Layer):
@@ -88,6 +131,11 @@ class Shift(Layer):
         else:
             before = jnp.take_along_axis(x, previous_places(visible.branch)[..., None], axis=1)
         return x + jnp.where(positions[..., None] > 0, share * before, 0).astype(x.dtype), cache
+
+
+def table_scale(config: ModelConfig) -> float:
+    """A row of a table learns only when its token comes up, and so needs larger steps."""
+    return config.width**0.5
 
 
 def previous_places(branch: Int[Array, "B T"]) -> Int[Array, "B T"]:

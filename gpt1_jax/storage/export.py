@@ -11,6 +11,7 @@ from tokenizers import normalizers, processors
 
 from gpt1_jax.config.inference import Sampling
 from gpt1_jax.config.parameters import Weights
+from gpt1_jax.config.schema import is_completion
 from gpt1_jax.data.tokenizer import END, RESERVED, TASK_TOKENS, UNKNOWN
 from gpt1_jax.errors import require
 from gpt1_jax.storage.atomic import is_vacant, replacing
@@ -74,10 +75,6 @@ def write_folder(model: StoredModel, folder: Path) -> None:
 
 def _classifies(model: StoredModel) -> bool:
     return bool(model.task and model.task.has_head)
-
-
-def _responds(model: StoredModel) -> bool:
-    return bool(model.task and not model.task.has_head)
 
 
 def _require_equivalent(model: StoredModel) -> None:
@@ -155,7 +152,7 @@ def _special_tokens(model: StoredModel) -> dict[str, str]:
     if special and END not in tokenizer.special_ids and "bos_token" not in tokenizer.markers:
         special["bos_token"] = special["eos_token"]
     spare = UNKNOWN if UNKNOWN in tokenizer.special_ids else special.get("eos_token")
-    if _responds(model):
+    if is_completion(model.task):
         special = {"bos_token": TASK_TOKENS[0], "eos_token": TASK_TOKENS[-1]}
     return special | ({"unk_token": spare, "pad_token": spare} if spare else {})
 
@@ -173,7 +170,7 @@ def _their_tokenizer(model: StoredModel) -> tokenizers.Tokenizer:
 
     if model.task:
         ids = dict(zip(["start", "mark", "end"], (ours.special_ids[x] for x in TASK_TOKENS)))
-        if _responds(model):
+        if is_completion(model.task):
             pipeline.post_processor = template("start $A mark", None, ids)
         else:
             pipeline.post_processor = template("start $A end", "start $A mark $B end", ids)
@@ -191,9 +188,9 @@ def _tokenizer_config(model: StoredModel) -> dict[str, Any]:
         "model_input_names": ["input_ids", "attention_mask"],  # type ids would be embedded too
         "padding_side": "right" if _classifies(model) else "left",
         # A chat template writes its markers as text, so the tokenizer has to find them there.
-        "split_special_tokens": not _responds(model),
+        "split_special_tokens": not is_completion(model.task),
         "clean_up_tokenization_spaces": False,
-    } | ({"chat_template": CHAT_TEMPLATE} if _responds(model) else {})
+    } | ({"chat_template": CHAT_TEMPLATE} if is_completion(model.task) else {})
 
 
 def _generation_config(model: StoredModel) -> dict[str, Any]:
@@ -211,7 +208,7 @@ def _card(model: StoredModel) -> str:
     facts["note"] = "The prompt and its continuation must fit the context together."
     if model.lines:
         facts["note"] += " It was trained on single lines, and stops at the end of one."
-    if _responds(model):
+    if is_completion(model.task):
         facts["note"] = (
             "It answers a prompt, or a list of messages. In transformers, a prompt that "
         )

@@ -25,6 +25,9 @@ log = logging.getLogger(__name__)
 
 WIDTHS = (32, 48, 64, 96, 128, 192, 256, 384, 512, 768)
 PARAMETERS_A_TOKEN = 4  # the most that the blocks may have, for each token of the corpus
+# A parameter needs width / this many tokens, which is 21 for GPT-1. The modern network needs fewer.
+WIDTH_A_TOKEN = {"gpt1": 36, "modern": 160}
+BATCH_TOKENS_A_WIDTH = {"gpt1": 21, "modern": 16}
 BYTES_A_VOCABULARY_ENTRY = 64
 BYTES_A_TOKEN = 3  # of a BPE, roughly, before there is one to ask
 MOST_PASSES = 24
@@ -71,7 +74,7 @@ def choose_reading(config: Config, sources: Sources | None, budget: float) -> Co
         return given.get("data.vocab_size") or max(512, 2 ** int(math.log2(max(size, 1))))
 
     if (chosen | given)["data.tokenizer"] == "bpe":
-        width = _width(given, vocab_size, text.size / BYTES_A_TOKEN, budget)
+        width = _width(config, given, vocab_size, text.size / BYTES_A_TOKEN, budget)
         chosen["data.vocab_size"] = vocab_size(width)
     return config.changed(chosen | given)
 
@@ -87,7 +90,7 @@ def choose_training(
         chosen[key] = given.get(key) if given.get(key) is not None else value
         return chosen[key]
 
-    width = _width(given, lambda _: vocab_size, tokens, budget)
+    width = _width(config, given, lambda _: vocab_size, tokens, budget)
     shape = _shape(width, vocab_size, given)
     context = min(shape.context, max(1, tokens // 4))
     if corpus.is_lines and corpus.train.ends is not None:  # nearly every line fits whole
@@ -108,7 +111,8 @@ def choose_training(
         )
         tokens = max(1, round(tokens * (1 - share)))
         seen = min(seen, MOST_PASSES * tokens)
-    batch_tokens = min(max(21 * width, hardware.fewest_batch_tokens), seen / FEWEST_STEPS)
+    usual_tokens = BATCH_TOKENS_A_WIDTH[config.model.arch] * width
+    batch_tokens = min(max(usual_tokens, hardware.fewest_batch_tokens), seen / FEWEST_STEPS)
     fewest = given.get("train.accumulation") or 1
     batch = choose(
         "train.batch_size", max(fewest, 4 * math.ceil(batch_tokens / example_tokens / 4))
@@ -186,11 +190,15 @@ def explain(setup: RunSetup, hardware: Hardware) -> None:
 
 
 def _width(
-    given: dict[str, Any], vocab_size: Callable[[int], int], tokens: float, budget: float
+    config: Config,
+    given: dict[str, Any],
+    vocab_size: Callable[[int], int],
+    tokens: float,
+    budget: float,
 ) -> int:
     def fits(width: int) -> bool:
         shape = _shape(width, vocab_size(width), given)
-        tokens_a_parameter = max(96, width) / 36  # up to 21 at GPT-1's width
+        tokens_a_parameter = max(96, width) / WIDTH_A_TOKEN[config.model.arch]
         needed = tokens_a_parameter * _parameters(shape) * token_work(shape)
         return needed <= budget and _block_parameters(shape) <= PARAMETERS_A_TOKEN * tokens
 

@@ -51,33 +51,41 @@ class Display(logging.Handler):
             self.drawn = len(line)
 
     def count_rows(self, done: int, total: int) -> None:
-        now, redraws = time.monotonic(), _in_notebook() or _stream().isatty()
-        self.first = first, started = self.first or (done, now)
-        pause = SECONDS_BETWEEN_FRAMES if redraws else SECONDS_BETWEEN_LINES
-        if first < done < total and now - self.shown_at >= pause:
-            self.shown_at, left = now, (total - done) * (now - started) / (done - first)
-            line = f"row {done:,}/{total:,}  {duration(left)} left"
-            self.draw(f"{_bar(done, total)} {line}") if redraws else self.say(line)
+        left = self._time_left(done, total)
+        if left and self._is_due():
+            self._show(done, total, f"row {done:,}/{total:,}  {left} left")
 
     def __call__(self, record: dict[str, Any], steps: int) -> None:
-        step, now = record["step"], time.monotonic()
-        self.first = first_step, started = self.first or (step, now)
-        redraws = _in_notebook() or _stream().isatty()
-        pause = SECONDS_BETWEEN_FRAMES if redraws else SECONDS_BETWEEN_LINES
-        scores = [f"{name} {record[key]:.3f}" for key, name in SCORES.items() if key in record]
-        if not scores and now - self.shown_at < pause:
-            return
-        self.shown_at = now
-        line, pace = f"step {step:,}/{steps:,}  loss {record['loss']:.3f}", ""
-        if first_step < step < steps:
-            left = (steps - step) * (now - started) / (step - first_step)
-            pace = f"  {record['tokens_per_s']:,.0f} tokens/s  {duration(left)} left"
-        if scores:
-            self.say(f"{line}  held out: {', '.join(scores)}{'' if redraws else pace}")
-        elif redraws:
-            self.draw(f"{_bar(step, steps)} {line}{pace}")
+        step = record["step"]
+        line, left = (
+            f"step {step:,}/{steps:,}  loss {record['loss']:.3f}",
+            self._time_left(step, steps),
+        )
+        pace = f"  {record['tokens_per_s']:,.0f} tokens/s  {left} left" if left else ""
+        if scores := [f"{name} {record[key]:.3f}" for key, name in SCORES.items() if key in record]:
+            self.shown_at = time.monotonic()
+            self.say(f"{line}  held out: {', '.join(scores)}{'' if _redraws() else pace}")
+        elif self._is_due():
+            self._show(step, steps, line + pace)
+
+    def _time_left(self, done: int, total: int) -> str:
+        """At the pace since the first call. Empty at the start and at the end."""
+        now = time.monotonic()
+        self.first = first, started = self.first or (done, now)
+        if not first < done < total:
+            return ""
+        return duration((total - done) * (now - started) / (done - first))
+
+    def _is_due(self) -> bool:
+        pause = SECONDS_BETWEEN_FRAMES if _redraws() else SECONDS_BETWEEN_LINES
+        return time.monotonic() - self.shown_at >= pause
+
+    def _show(self, done: int, total: int, line: str) -> None:
+        self.shown_at = time.monotonic()
+        if _redraws():
+            self.draw(f"[{'#' * (BAR_WIDTH * done // total):{BAR_WIDTH}}] {line}")
         else:
-            self.say(line + pace)
+            self.say(line)
 
 
 @contextmanager
@@ -97,8 +105,8 @@ def displayed(always: bool = False) -> Iterator[Display]:
         logger.setLevel(level)
 
 
-def _bar(done: int, total: int) -> str:
-    return f"[{'#' * (BAR_WIDTH * done // total):{BAR_WIDTH}}]"
+def _redraws() -> bool:
+    return _in_notebook() or _stream().isatty()
 
 
 def _in_notebook() -> bool:

@@ -20,7 +20,7 @@ log = logging.getLogger(__name__)
 
 TIMED_SHARE = 0.03  # of the run's time, spent on timing steps
 TIMED_SECONDS = 0.3, 30  # the least and the most
-ROUNDS = 3
+ROUNDS = 4
 FEWEST_STEPS = 50
 CLOSING_SECONDS = 1.4  # to plot, load the model, sample from it and exit
 SAVED_BYTES_A_SECOND = 3e8
@@ -47,10 +47,12 @@ def timed_runner(setup: RunSetup, placement: Placement, started: float) -> StepR
         validate(runner)
         sampled.result()
     look_seconds = _timed(look)
-    # The median passes over a round that compiled another shape, or that the machine disturbed.
+    # The first round runs slowly, and is left out. The median passes over another that compiled
+    # a new shape, or that the machine disturbed.
     timed_seconds = np.clip(TIMED_SHARE * seconds, *TIMED_SECONDS)
     count = int(timed_seconds / ROUNDS / _timed(lambda: take(1))) + 1
-    step_seconds = float(np.median([_timed(lambda: take(count)) for _ in range(ROUNDS)])) / count
+    rounds = [_timed(lambda: take(count)) for _ in range(ROUNDS)]
+    step_seconds = float(np.median(rounds[1:])) / count
     save_seconds = 12 * placement.parameters / SAVED_BYTES_A_SECOND
 
     left = seconds - _agreed(time.monotonic() - started) - CLOSING_SECONDS - save_seconds

@@ -7,10 +7,12 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
 from gpt1_jax.model.dropout import Seed, draw_factors, drop
-from gpt1_jax.model.gpt import QKV, Visibility
+from gpt1_jax.model.gpt import QKV, KeyValues, Visibility
 
 if TYPE_CHECKING:
     from gpt1_jax.model.fast.backend import Backend
+
+HAS_FAST_SUMS = jax.__version_info__ >= (0, 12)
 
 Heads = Float[Array, "B T H K"]
 
@@ -42,6 +44,20 @@ def attend(qkv: QKV, visible: Visibility, rate: float, seed: Seed, backend: "Bac
         weights = drop(weights, rate, rows[:, :, start:stop], columns[:stop]).astype(v.dtype)
         blocks.append(jnp.einsum("BHTS,BHSK->BHTK", weights, v[:, :, :stop]))
     return jnp.concatenate(blocks, axis=2).swapaxes(1, 2)
+
+
+def attend_by_sums(
+    qkv: QKV, positions: Int[Array, "B 1"], cache: KeyValues
+) -> tuple[Heads, KeyValues]:
+    """For one new token in each of several rows, a CPU sums products faster than it multiplies so
+    many small matrices.
+    """
+    q, k, v = jnp.unstack(qkv, axis=2)
+    keys, values = store(cache.keys, k, positions), store(cache.values, v, positions)
+    scores = (q.swapaxes(1, 2) * keys).sum(-1) * q.shape[-1] ** -0.5
+    is_seen = jnp.arange(keys.shape[2]) <= positions[:, :, None]
+    weights = jax.nn.softmax(jnp.where(is_seen, scores, -jnp.inf))
+    return (weights[..., None] * values).sum(-2)[:, None], KeyValues(keys, values)
 
 
 def store(old: Float[Array, "B H S K"], new: Heads, positions: Int[Array, "B T"]) -> Array:

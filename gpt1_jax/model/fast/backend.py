@@ -1,6 +1,7 @@
 """The fast forms of the network's operations, and the choice among them for a device."""
 
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, Literal
 
 import flax.linen as nn
@@ -14,7 +15,8 @@ from gpt1_jax.config import ModelConfig
 from gpt1_jax.errors import require
 from gpt1_jax.model.dropout import Seed
 from gpt1_jax.model.fast import attention, matmul, norm
-from gpt1_jax.model.gpt import QKV, Block, Operations, Visibility
+from gpt1_jax.model.gpt import QKV, Block, KeyValues, Operations, Visibility
+from gpt1_jax.model.modern import ModernBlock
 
 # These are options for jax.jit's compiler, and a CPU ignores them. Letting a GPU try out matmul
 # kernels about doubles the time to compile, and gains little over those that cuBLAS picks.
@@ -23,6 +25,7 @@ QUICK_COMPILATION = {"xla_gpu_enable_triton_gemm": False, "xla_gpu_autotune_leve
 LOOPS_IN_GRAPH = {
     "xla_gpu_enable_command_buffer": "FUSION,CUBLAS,CUBLASLT,CUSTOM_CALL,WHILE,CONDITIONAL"
 }
+OUR_BLOCKS = Block, ModernBlock
 NARROWEST_ROUNDED = 128  # below this width, rounding costs a CPU what its matmuls gain
 
 
@@ -63,11 +66,26 @@ class Backend(Operations):
     def attend(self, qkv: QKV, visible: Visibility, rate: float, seed: Seed) -> Array:
         return attention.attend(qkv, visible, rate, seed, self)
 
+    def attend_to_cache(
+        self, qkv: QKV, positions: Array, cache: KeyValues
+    ) -> tuple[Array, KeyValues]:
+        if qkv.shape[1] == cache.keys.shape[2]:
+            # A prompt that fills the cache has nothing before it, so training's attention serves.
+            _, keys, values = jnp.unstack(qkv.swapaxes(1, 3), axis=2)
+            return self.attend(qkv, Visibility(), 0, None), KeyValues(keys, values)
+        plain = super().attend_to_cache
+        if qkv.shape[1] > 1 or len(qkv) == 1 or not attention.HAS_FAST_SUMS:
+            return plain(qkv, positions, cache)
+        return jax.lax.platform_dependent(
+            qkv, positions, cache, cpu=attention.attend_by_sums, default=plain
+        )
+
     def store(self, old: Array, new: Array, at: Array) -> Array:
         return attention.store(old, new, at)
 
     def run(self, block: Block, *arguments: Any) -> Any:
-        call = super().run
+        is_recording = block.is_initializing() or block.is_mutable_collection("intermediates")
+        call = super().run if is_recording or type(block) not in OUR_BLOCKS else _run_traced_once
         return (nn.remat(lambda *each: call(*each)) if self.remat else call)(block, *arguments)
 
     def __str__(self) -> str:
@@ -84,6 +102,18 @@ class Backend(Operations):
             "remat" if self.remat else "",
         ]
         return ", ".join(filter(None, parts))
+
+
+def _run_traced_once(block: Block, *arguments: Any) -> Any:
+    """Our blocks differ only in their weights, so Python need go through just one of them."""
+    return _apply_block(
+        type(block)(block.config, block.ops, parent=None), block.variables, *arguments
+    )
+
+
+@partial(jax.jit, static_argnums=0)
+def _apply_block(block: Block, variables: Any, *arguments: Any) -> Any:
+    return block.apply(variables, *arguments)
 
 
 _recomputed_gelu = jax.checkpoint(Operations().gelu, static_argnums=1)

@@ -1,6 +1,7 @@
 """x @ weight.T, arranged for the shapes and types at hand."""
 
 from functools import partial
+from typing import Any
 
 import flax.struct
 import jax
@@ -52,10 +53,10 @@ def product(spec: str, a: Array, b: Array, rounded: bool, dtype: jnp.dtype | Non
     return jnp.einsum(spec, a, b, preferred_element_type=dtype)
 
 
-def quantize(x: Float[Array, "rows in"]) -> Int8Matrix:
-    """Each row gets its own scale, so that its largest entry becomes 127."""
-    scale = jnp.maximum(jnp.abs(x).max(-1), 1e-30) / 127
-    return Int8Matrix(jnp.round(x / scale[:, None]).astype(jnp.int8), scale)
+def quantize(x: Any) -> Int8Matrix:
+    """Each row gets its own scale, so that its largest entry becomes 127. NumPy will do too."""
+    scale = abs(x).max(-1).clip(1e-30) / 127
+    return Int8Matrix((x / scale[:, None]).round().astype("int8"), scale)
 
 
 @jax.custom_vjp
