@@ -8,3 +8,4 @@ optim:
   beta2: 0.99
   schedule: linear
   warmup: 20
+  hold: 0.4

@@ -55,7 +55,7 @@ class Modern(GPT):
         return ModernBlock(self.config)
 
     def forward(self, ids: Tensor) -> Tensor:
-        scale = self.config.width**0.5
+        scale = 2 * self.config.width**0.5
         values = self.value_embedding(ids) * scale
         x = self.dropout(self.token_embedding(ids) * scale)
         for block in self.blocks:

@@ -16,7 +16,7 @@ def schedule(config: OptimConfig, steps: int, step: int) -> float:
     warmup = config.warmup_steps(steps)
     if step < warmup:
         return (step + 1) / (warmup + 1)
-    done = (step - warmup) / (steps - warmup)
+    done = max((step - warmup) / (steps - warmup) - config.hold, 0) / (1 - config.hold)
     left = (1 + math.cos(math.pi * done)) / 2 if config.schedule == "cosine" else 1 - done
     return config.final_lr_fraction + (1 - config.final_lr_fraction) * left
 

@@ -1,4 +1,5 @@
 import json
+from dataclasses import replace
 from functools import partial
 
 import jax
@@ -39,6 +40,7 @@ def test_float64_trajectory(name, schedule, lines):
     config = OptimConfig(
         name, 3e-3, 5e-3, schedule=schedule, weight_decay=0.1, clip=0.7, final_lr_fraction=0.1
     )
+    config = replace(config, hold=0.4) if name == "muon" else config
     with in_float64():
         params, reference = both(SMALL, "float64")
         optimizer = make_optimizer(config, STEPS)

@@ -118,6 +118,12 @@ def test_int8_survives_an_outlier(rows):
     assert np.std(error) < 0.015 * np.std(x @ weight.T)
 
 
+@pytest.mark.parametrize("is_new, rounds", [(True, True), (False, True), (False, False)])
+def test_only_those_who_would_gain_are_told_of_a_newer_jax(monkeypatch, is_new, rounds):
+    monkeypatch.setattr("gpt1_jax.model.fast.matmul.HAS_FAST_TRANSPOSED_DOT", is_new)
+    assert ("jax 0.12" in Backend(rounds_operands=rounds).advice()) == (rounds and not is_new)
+
+
 def test_each_card_gets_a_path_that_it_has(monkeypatch):
     def card(capability):
         return SimpleNamespace(platform="gpu", compute_capability=capability, device_kind="card")

@@ -13,6 +13,7 @@ from gpt1_jax.config import nested
 from gpt1_jax.storage.run_folder import RunFolder
 from gpt1_jax.storage.stored_model import read_weights, write_weights
 from gpt1_jax.training.first_weights import first_weights
+from gpt1_jax.training.optimizer import make_schedule
 from gpt1_jax.training.pretraining import set_up_pretraining
 
 
@@ -246,3 +247,8 @@ def test_a_resumed_run_keeps_its_precision(tiny, tmp_path, monkeypatch, gpt1):
         monkeypatch.setattr("gpt1_jax.runtime.has_bfloat16_units", lambda x=has_units: x)
         assert "bfloat16 matmuls" in gpt1("train", **settings | {"train.steps": steps})[2]
     assert "bfloat16" not in gpt1("train", "--fresh", **settings | {"train.steps": 1})[2]
+
+
+def test_the_rate_is_held_and_then_falls():
+    schedule = make_schedule(gpt1_jax.OptimConfig(schedule="linear", warmup=10, hold=0.4), 110)
+    assert [schedule(step) for step in (10, 50, 80, 110)] == pytest.approx([1, 1, 0.5, 0], abs=1e-6)

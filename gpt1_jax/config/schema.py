@@ -300,12 +300,14 @@ class OptimConfig:
     """Added to AdamW's denominator."""
     clip: float = 1.0
     """The largest global gradient norm; 0 turns clipping off."""
+    hold: float = 0.0
+    """The share of the steps after warm-up that stay at the peak rate, before it falls."""
 
     def __post_init__(self) -> None:
         check_range(self, "optim.", "lr muon_lr eps", 1e-30)
         check_range(self, "optim.", "warmup weight_decay clip final_lr_fraction", 0)
         check_range(self, "optim.", "muon_steps", 1, 21)
-        check_range(self, "optim.", "beta1 beta2 muon_momentum", 0, 1)
+        check_range(self, "optim.", "beta1 beta2 muon_momentum hold", 0, 1)
         require(self.final_lr_fraction <= 1, "optim.final_lr_fraction cannot exceed 1.")
 
     def warmup_steps(self, steps: int) -> int:

@@ -5,7 +5,7 @@ It is gpt.py's network with LayerNorm first, as in GPT-2, and four changes:
 - Positions rotate the queries and keys, and are no longer a table that has to be learned.
 - Each sublayer's input gets a learned share of the previous token's.
 - A second table gives each token a vector that is added to its value in every attention.
-- Both tables are multiplied by √D, so that they learn that much faster.
+- Both tables are multiplied by 2√D, so that they learn that much faster.
 
 docs/modern.md shows what each is worth, and what else was tried. Shapes are as in gpt.py.
 """
@@ -135,7 +135,7 @@ class Shift(Layer):
 
 def table_scale(config: ModelConfig) -> float:
     """A row of a table learns only when its token comes up, and so needs larger steps."""
-    return config.width**0.5
+    return 2 * config.width**0.5
 
 
 def previous_places(branch: Int[Array, "B T"]) -> Int[Array, "B T"]:

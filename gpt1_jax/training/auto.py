@@ -131,7 +131,8 @@ def choose_training(
     scale = min(1, math.sqrt(96 / width))
     rate = choose("optim.lr", _rounded((0.02 if is_muon else 0.004) * scale))
     if is_muon:
-        rate = choose("optim.muon_lr", _rounded(0.03 * math.sqrt(scale)))
+        peak = 0.03 / (1 + config.optim.hold)  # so that the mean rate is the same with any hold
+        rate = choose("optim.muon_lr", _rounded(peak * math.sqrt(scale)))
     choose("optim.weight_decay", _rounded(min(MOST_DECAY_A_STEP, 1.6 / epoch_steps) / rate))
     choose("model.dropout", 0.1 if passes > 8 and _parameters(shape) > 3 * tokens else 0.0)
     choose("model.tied_head", bool(passes > 4))

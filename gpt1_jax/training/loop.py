@@ -79,6 +79,8 @@ def run_training(setup: RunSetup, on_step: OnStep, started: float = 0) -> tuple[
     settings["run"]["precisions"] = earlier | placement.precisions()
     with folder.claim(settings, setup.tokenizer) if is_first_host() else nullcontext():
         log.info("%s", placement)
+        if advice := placement.backend.advice():
+            log.info("%s", advice)
         steps = counted(setup.steps, "step")
         log.info("%s of %d, in %s", steps, setup.config.train.batch_size, folder.path)
         checkpoint = newest_checkpoint(folder)

@@ -28,7 +28,8 @@ def make_schedule(config: OptimConfig, steps: int | Length) -> optax.Schedule:
 
     def schedule(step: Any) -> jax.Array:
         step = jnp.asarray(step, float)
-        decayed = decay((step - warmup) / (total - warmup))
+        done = (step - warmup) / (total - warmup)
+        decayed = decay(jnp.maximum(done - config.hold, 0) / (1 - config.hold))
         return jnp.where(step < warmup, (step + 1) / (warmup + 1), decayed)
 
     return schedule

@@ -52,9 +52,13 @@ class Placement:
             f"by {how}: {self.network.ops}"
         )
 
-    def precisions(self) -> dict[str, str]:
+    @property
+    def backend(self) -> Backend:
         assert isinstance(self.network.ops, Backend)
-        return {self.devices.all[0].device_kind: self.network.ops.precision}
+        return self.network.ops
+
+    def precisions(self) -> dict[str, str]:
+        return {self.devices.all[0].device_kind: self.backend.precision}
 
     def estimates(self, steps: int | None, tokens_per_example: float) -> dict[str, str]:
         tokens = round(self.config.train.batch_size * tokens_per_example)

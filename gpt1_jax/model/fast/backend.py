@@ -88,6 +88,12 @@ class Backend(Operations):
         call = super().run if is_recording or type(block) not in OUR_BLOCKS else _run_traced_once
         return (nn.remat(lambda *each: call(*each)) if self.remat else call)(block, *arguments)
 
+    def advice(self) -> str:
+        """What the user could do to make training faster, if anything."""
+        if self.rounds_operands and not matmul.HAS_FAST_TRANSPOSED_DOT:
+            return "jax 0.12, which needs Python 3.12, would take such steps 5% to 40% faster."
+        return ""
+
     def __str__(self) -> str:
         unfused = f"attention in blocks of {self.query_block}" if self.query_block else "plain"
         attention = {
