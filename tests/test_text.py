@@ -67,7 +67,10 @@ def test_a_named_encoding_and_gzip(read):
 
 
 @pytest.mark.parametrize(
-    "data", [bytes(100), random.Random(0).randbytes(4096), gzip.compress(b"a" * 99)], ids=range(3)
+    "data",
+    # With this time in its header, the last one passes for UTF-16.
+    [bytes(100), random.Random(0).randbytes(4096), gzip.compress(b"a" * 99, mtime=0x6B3BD881)],
+    ids=range(3),
 )
 def test_binary_is_refused(read, data):
     with pytest.raises(UserError, match="binary"):

@@ -77,6 +77,9 @@ def encoding_of(path: Path, named: str | None = None) -> str:
     if is_utf8(sample, tolerant=not named):
         return named if named and sample.isascii() else "utf-8"
 
+    if sample.startswith(b"\x1f\x8b"):
+        raise BinaryFile(f"{path} is binary (gzip). If it holds text, end its name with .gz.")
+
     import chardet
 
     era = chardet.EncodingEra.MODERN_WEB
