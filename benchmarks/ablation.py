@@ -55,7 +55,9 @@ def scores(variant: str, corpus: BenchmarkCorpus) -> list[float]:
             (modern, "rotate", lambda x, positions: x),
             (modern.Modern, "embed", with_positions),
         ],
-        "less value embeddings": [(modern, "Tokens", lambda *each: tokens(*each[:3], 0 * each[3]))],
+        "less value embeddings": [
+            (modern, "Tokens", lambda a, b, c, values: tokens(a, b, c, 0 * values))
+        ],
         "less the tables' scale": [(modern, "table_scale", lambda config: 1)],
         "with normalised queries and keys": [
             (modern, "rotate", lambda x, positions: rotate(unit_size(x), positions))

@@ -111,12 +111,14 @@ def with_transformers(work: Work, by_length: bool) -> Ready:
 
     from gpt1_torch.losses import extract_logits, task_loss
     from gpt1_torch.optimizer import Optimizer
+    from gpt1_torch.train import autocast_dtype
 
     setup = work.setup()
     examples: list[Example] = setup.train.examples  # type: ignore
     device, size = "cuda" if work.gpu else "cpu", setup.config.train.batch_size
     network, order = _their_network(setup, work).to(device), setup.order()
-    autocast = partial(torch.autocast, device, torch.bfloat16, enabled=work.gpu)
+    dtype = autocast_dtype(device)
+    autocast = partial(torch.autocast, device, dtype, enabled=dtype != torch.float32)
     with torch.no_grad():
         loss = task_loss(network.eval(), examples[:1])[0].item()
 
@@ -137,7 +139,7 @@ def with_transformers(work: Work, by_length: bool) -> Ready:
         return Ready(loss, predict)
 
     optimizer, ranked = (
-        Optimizer(network.train(), setup.config.optim, 1000),
+        Optimizer(network.train(), setup.config.optim, 1000, dtype == torch.float16),
         sorted(examples, key=longest),
     )
 
@@ -147,7 +149,7 @@ def with_transformers(work: Work, by_length: bool) -> Ready:
         for part in np.array_split(range(len(batch)), slices):
             with autocast():
                 loss = task_loss(network, [batch[index] for index in part])[0]
-            (loss * len(part) / len(batch)).backward()
+            (loss * (optimizer.loss_scale or 1) * len(part) / len(batch)).backward()
         return optimizer.step()
 
     def batch_at(step: int) -> list[Example]:

@@ -50,7 +50,7 @@ def inference_cases(name: str, config: ModelConfig, scratch: Path, gpu: bool) ->
     config, weights = replace(config, norm="pre"), parameter_count(config)
     long = min(448, config.context - 1)
     work = Work(scratch / name, config, 1, 16, min(128, config.context - 16), gpu)
-    precision, width = ("bfloat16", 2) if gpu else ("float32", 4)
+    precision, width = ("auto", 2) if gpu else ("float32", 4)
     tolerance = ROUNDED_TOLERANCE if gpu else 1e-3
 
     def contenders(work: Work) -> list[Contender]:
@@ -135,8 +135,11 @@ def with_transformers(work: Work, precision: str) -> Ready:
     import torch
     from transformers import AutoModelForCausalLM
 
+    from gpt1_torch.train import autocast_dtype
+
     torch.set_grad_enabled(False)
-    device, dtype = "cuda" if work.gpu else "cpu", getattr(torch, precision)
+    device = "cuda" if work.gpu else "cpu"
+    dtype = autocast_dtype(device, precision)
     model = AutoModelForCausalLM.from_pretrained(_exported(work), dtype=dtype).to(device)  # type: ignore
     ids = torch.tensor(work.ids(), device=device)
     log_probs = model(ids[:1, :16]).logits[0].float().log_softmax(-1)[range(15), ids[0, 1:16]]
@@ -158,9 +161,10 @@ def with_cuda_graph(work: Work) -> Ready:
 
     import gpt1_torch
     from benchmarks.static_decoder import StaticDecoder
+    from gpt1_torch.train import autocast_dtype
 
     torch.set_grad_enabled(False)
-    network = gpt1_torch.load(_exported(work))[0].to("cuda", torch.bfloat16)
+    network = gpt1_torch.load(_exported(work))[0].to("cuda", autocast_dtype("cuda"))
     ids = torch.tensor(work.ids(), device="cuda")
     decoder = StaticDecoder(network, work.rows, work.length, work.new_tokens)
     log_probs = decoder.log_probs(ids)[0]

@@ -27,11 +27,13 @@ def describe_machine() -> dict[str, Any]:
     import jax
     import jax.numpy as jnp
 
+    from gpt1_jax.config import ModelConfig
+    from gpt1_jax.model.fast.backend import choose_backend
     from gpt1_jax.training.placement import matmul_rate
 
     device = jax.devices()[0]
     is_gpu = device.platform != "cpu"
-    dtype = "bfloat16" if is_gpu else "float32"
+    dtype = choose_backend(ModelConfig(), device).dtype
     matrix, times_vector = (
         jnp.ones((2**20 if is_gpu else 2**18, 2**10)),
         jax.jit(lambda matrix: matrix @ matrix[0]),

@@ -41,7 +41,8 @@ def finetune(name: str, rows: list[dict[str, str]], out: str, precision: str) ->
 def predict(name: str, rows: list[dict[str, str]], out: str, most_tokens: str) -> None:
     tokenizer: Any = transformers.AutoTokenizer.from_pretrained(name, padding_side="left")
     model: Any = transformers.AutoModelForCausalLM.from_pretrained(name)
-    prompts, answers = sorted(map(_framed, rows), key=len), {}
+    prompts = sorted(map(_framed, rows), key=len)
+    answers: dict[str, str] = {}
     end = dict.fromkeys(["eos_token_id", "pad_token_id"], tokenizer.eos_token_id)
     for first in range(0, len(prompts), ROWS_AT_ONCE):
         group = prompts[first : first + ROWS_AT_ONCE]

@@ -90,9 +90,10 @@ def with_jax(work: Work) -> Ready:
 def with_torch(work: Work, compile_mode: str | None) -> Ready:
     import torch
 
+    from benchmarks.compiled_reference import compiled_loss
     from gpt1_torch.losses import lm_loss
     from gpt1_torch.optimizer import Optimizer
-    from gpt1_torch.train import padded_batch, train_step
+    from gpt1_torch.train import autocast_dtype, padded_batch, train_step
     from gpt1_torch.weights import from_weights
 
     setup, config, device = work.setup(), work.config, "cuda" if work.gpu else "cpu"
@@ -107,16 +108,15 @@ def with_torch(work: Work, compile_mode: str | None) -> Ready:
             weights[name] = np.pad(weights[name], padding)
     network = from_weights(model, weights).to(device)
     del weights
-    optimizer = Optimizer(network.train(), config.optim, setup.steps)
-    loss_of = torch.compile(lm_loss, mode=compile_mode) if compile_mode else lm_loss
+    dtype = autocast_dtype(device, config.train.precision)
+    optimizer = Optimizer(network.train(), config.optim, setup.steps, dtype == torch.float16)
+    loss_of = compiled_loss(compile_mode) if compile_mode else lm_loss
     slices = config.train.accumulation or 1
-    precision = config.train.precision
-    bfloat16 = work.gpu if precision == "auto" else precision == "bfloat16"
 
     def run(round_index: int) -> float:
         for index in range(work.steps):
             batch = padded_batch(setup.train, order(round_index * work.steps + index), device)
-            _, norm = train_step(network, optimizer, *batch, slices, bfloat16, loss_of)
+            _, norm = train_step(network, optimizer, *batch, slices, dtype, loss_of)
         norm.item()
         return work.steps * work.step_tokens
 

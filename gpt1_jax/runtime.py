@@ -12,7 +12,6 @@ from functools import cache
 from pathlib import Path
 
 from gpt1_jax.config import Config
-from gpt1_jax.config.schema import ClusterConfig
 from gpt1_jax.config.wording import gigabytes
 from gpt1_jax.errors import require
 
@@ -99,20 +98,19 @@ def restart_with_huge_pages() -> None:
 def configure_training(config: Config) -> None:
     """Applies the settings that JAX reads only once. Call this before JAX's first operation."""
     if config.train.deterministic:
-        flags = os.environ.get("XLA_FLAGS", "")
-        os.environ["XLA_FLAGS"] = f"{flags} --xla_gpu_deterministic_ops=true"
+        add_xla_flag("--xla_gpu_deterministic_ops=true")
     keep_freed_memory()
-    _join_cluster(config.cluster)
 
 
 def report_unused_gpu() -> None:
     import jax
 
     chose_cpu = os.environ.get("JAX_PLATFORMS") or "CUDA_VISIBLE_DEVICES" in os.environ
-    if has_nvidia_card() and not chose_cpu and jax.default_backend() == "cpu":
+    if count_nvidia_cards() and not chose_cpu and jax.default_backend() == "cpu":
         log.warning(
-            "This machine has an NVIDIA card, but JAX runs on the CPU. "
-            "To use the card: pip install 'jax[cuda13]' ('jax[cuda12]' for drivers before 580)."
+            "This machine has an NVIDIA card, but JAX runs on the CPU. To use the card: pip "
+            "install 'jax[cuda13]'. Take 'jax[cuda12]' on Colab, with a driver before 580, or "
+            "for a card older than the T4, such as a V100 or a P100."
         )
 
 
@@ -123,16 +121,10 @@ def is_first_host() -> bool:
     return jax.process_index() == 0
 
 
-def has_nvidia_card() -> bool:
-    return any(Path("/dev").glob("nvidia[0-9]*"))
+def count_nvidia_cards() -> int:
+    return len(list(Path("/dev").glob("nvidia[0-9]*")))
 
 
-def _join_cluster(cluster: ClusterConfig) -> None:
-    if cluster.coordinator or int(os.environ.get("SLURM_STEP_NUM_TASKS", 1)) > 1:
-        import jax
-
-        jax.distributed.initialize(
-            cluster.coordinator, cluster.processes, cluster.process_id, heartbeat_timeout_seconds=30
-        )
-        if not is_first_host():
-            logging.getLogger("gpt1_jax").setLevel(logging.ERROR)
+def add_xla_flag(flag: str) -> None:
+    """The user's own flags come last, and so win."""
+    os.environ["XLA_FLAGS"] = f"{flag} {os.environ.get('XLA_FLAGS', '')}"

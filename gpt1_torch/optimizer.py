@@ -33,7 +33,10 @@ def orthogonalize(matrix: Tensor, steps: int) -> Tensor:
 
 
 class Optimizer:
-    def __init__(self, network: GPT, config: OptimConfig, steps: int) -> None:
+    def __init__(
+        self, network: GPT, config: OptimConfig, steps: int, scales_loss: bool = False
+    ) -> None:
+        self.loss_scale = 2.0**15 if scales_loss else None  # float16 needs one
         self.config, self.steps, self.steps_taken = config, steps, 0
         self.parameters = [p for p in network.parameters() if p.requires_grad]
         self.momenta = {
@@ -56,10 +59,20 @@ class Optimizer:
     @torch.no_grad()
     def step(self) -> Tensor:
         """Applies and clears the gradients. Returns their norm before clipping."""
+        gradients = [p.grad for p in self.parameters if p.grad is not None]
+        if self.loss_scale:
+            torch._foreach_div_(gradients, self.loss_scale)
+        norm = torch.nn.utils.get_total_norm(gradients)
+        if self.loss_scale and not norm.isfinite():  # the step is skipped
+            self.loss_scale, norm = self.loss_scale / 2, torch.zeros_like(norm)
+        else:
+            self._apply(norm)
+        for parameter in self.parameters:
+            parameter.grad = None
+        return norm
+
+    def _apply(self, norm: Tensor) -> None:
         config = self.config
-        norm = torch.nn.utils.get_total_norm(
-            [p.grad for p in self.parameters if p.grad is not None]
-        )
         if config.clip:  # PyTorch divides by norm + 1e-6, and optax by the norm itself
             torch.nn.utils.clip_grads_with_norm_(self.parameters, config.clip, norm - 1e-6)
         share = schedule(config, self.steps, self.steps_taken)
@@ -73,7 +86,4 @@ class Optimizer:
                 config.muon_momentum * momentum + parameter.grad, config.muon_steps
             )
             parameter.sub_(config.muon_lr * share * (update + config.weight_decay * parameter))
-        for parameter in self.parameters:
-            parameter.grad = None
         self.steps_taken += 1
-        return norm

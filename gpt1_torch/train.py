@@ -44,21 +44,29 @@ def padded_batch(dataset: Dataset, items: NDArray, device: str) -> tuple[Tensor,
     return both[0], both[1]
 
 
+def autocast_dtype(device: str, precision: str = "auto") -> torch.dtype:
+    """As in gpt1_jax, auto is bfloat16 from Ampere on, and float16 from Volta on."""
+    if precision != "auto":
+        return getattr(torch, precision)
+    major = torch.cuda.get_device_capability()[0] if device == "cuda" else 0
+    return torch.bfloat16 if major >= 8 else torch.float16 if major == 7 else torch.float32
+
+
 def train_step(
     network: GPT,
     optimizer: Optimizer,
     ids: Tensor,
     targets: Tensor,
     slices: int = 1,
-    bfloat16: bool = False,
+    dtype: torch.dtype = torch.float32,
     loss_of: Callable = lm_loss,
 ) -> tuple[Tensor, Tensor]:
     """The mean loss, and the gradient's norm."""
     count, losses = (targets != IGNORED).sum(), []
     for part in zip(ids.chunk(slices), targets.chunk(slices)):
-        with torch.autocast(ids.device.type, torch.bfloat16, enabled=bfloat16):
+        with torch.autocast(ids.device.type, dtype, enabled=dtype != torch.float32):
             loss = loss_of(network, *part, "sum") / count
-        loss.backward()
+        (loss * (optimizer.loss_scale or 1)).backward()
         losses.append(loss.detach())
     return torch.stack(losses).sum(), optimizer.step()
 
@@ -86,8 +94,7 @@ def train(
     require(not folder.has_weights(), f"{folder.path} already holds a run. Choose another --out.")
     weights = _first_weights(setup)
     parameters = sum(weight.size for weight in weights.values())
-    has_bfloat16 = device == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False)
-    bfloat16 = has_bfloat16 if settings.precision == "auto" else settings.precision == "bfloat16"
+    dtype = autocast_dtype(device, settings.precision)
     memory = torch.cuda.mem_get_info()[1] if device == "cuda" else runtime.host_memory()
     model, length = setup.config.model, setup.train.length
     token_bytes = activation_bytes(model, length) + 12 * model.vocab_size  # and logits, thrice
@@ -100,7 +107,7 @@ def train(
     del weights
     for name, parameter in named(network).items():
         parameter.requires_grad_(not is_frozen(name, settings.freeze))
-    optimizer = Optimizer(network, config.optim, setup.steps)
+    optimizer = Optimizer(network, config.optim, setup.steps, dtype == torch.float16)
 
     records: list[StepLog] = []
     with folder.claim(setup.settings("torch"), setup.tokenizer):
@@ -108,9 +115,7 @@ def train(
         unread, read_at = [], time.time()
         for step in range(1, setup.steps + 1):
             ids, targets = padded_batch(setup.train, order(step - 1), device)
-            metrics = train_step(
-                network.train(), optimizer, ids, targets, slices, bfloat16, loss_of
-            )
+            metrics = train_step(network.train(), optimizer, ids, targets, slices, dtype, loss_of)
             unread.append(torch.stack([*metrics, (targets != IGNORED).sum()]))
             pauses = step % setup.eval_every == 0 or step == setup.steps
             if not pauses and step % STEPS_BETWEEN_READINGS:

@@ -1,5 +1,7 @@
 """Every way of using several devices gives the one-device result."""
 
+import math
+import re
 from dataclasses import replace
 from functools import partial
 
@@ -27,7 +29,8 @@ def run(devices, batches, config=SMALL, steps=3):
     optimizer = optax.sgd(0.1, momentum=0.9)  # Adam would hide a wrongly scaled gradient
     state = jax.device_get(init_state(nested(shared_weights(config)), optimizer))
     state = jax.tree.map(devices.place_state, state)
-    objective = Objective(GPT(config, Backend(logits_at_once=900)))
+    mesh = None if devices.pmap else devices.mesh
+    objective = Objective(GPT(config, Backend(logits_at_once=900, mesh=mesh)))
     step = devices.compile(partial(train_step, objective=objective, optimizer=optimizer), state)
     for index in range(steps):
         state, metrics = step(state, batches(index))
@@ -65,3 +68,23 @@ def test_devices_draw_different_masks(way):
         batch = Batch(ids, ids, weight)
         losses.add(round(float(run(devices, lambda _, b=batch: b, config, 1)[1].loss), 4))
     assert len(losses) == 3
+
+
+def test_sharded_state_exchanges_weights_and_never_logits():
+    """The devices do not divide this vocabulary, so the embedding is split by its columns."""
+    devices, config = Devices(jax.devices("cpu"), shard=True), replace(SMALL, layers=1)
+    assert config.vocab_size % 4
+    params = jax.tree.map(devices.place_state, nested(shared_weights(config)))
+    ids = np.zeros((64, config.context), np.int32)
+    batch = devices.place_rows(Batch(ids, ids, np.ones(ids.shape, np.float32)))
+
+    def largest_exchange(mesh):
+        gradient = jax.jit(jax.grad(Objective(GPT(config, Backend(mesh=mesh)))))
+        text = gradient.lower(params, batch).compile().as_text()
+        results = re.findall(r"= (.*) (?:all-reduce|all-gather|all-to-all)(?:-start)?\(", text)
+        shapes = re.findall(r"f32\[([\d,]+)\]", " ".join(results))
+        return max(math.prod(map(int, shape.split(","))) for shape in shapes)
+
+    assert (
+        largest_exchange(devices.mesh) < ids.size * config.vocab_size / 4 <= largest_exchange(None)
+    )

@@ -138,7 +138,7 @@ def test_a_resumed_run_keeps_its_plan(texts, tmp_path, monkeypatch):
 
 
 def test_minutes_set_the_length_once(tiny, tmp_path, monkeypatch):
-    readings = iter([0.0, 0.01, 0.05, 3.0, 0.05])  # a validation, a step, and three rounds of 5
+    readings = iter([0.0, 0.01, 9.0, 0.04, 3.0, 0.04])  # a validation, a step, four rounds of 4
     monkeypatch.setattr(timing, "_timed", lambda work: work() or next(readings))
     monkeypatch.setattr(timing, "TIMED_SECONDS", (0.145, 0.145))
     monkeypatch.chdir(tmp_path)

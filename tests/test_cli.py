@@ -165,7 +165,7 @@ def test_prepare_then_dry_run_then_eval(gpt1, trained, corpus_file, tmp_path):
 
 
 def test_an_unused_card_is_reported(monkeypatch, capsys, gpt1, trained):
-    monkeypatch.setattr(runtime, "has_nvidia_card", lambda: True)
+    monkeypatch.setattr(runtime, "count_nvidia_cards", lambda: 1)
     monkeypatch.setattr("jax.default_backend", lambda: "cpu")
     for name in "JAX_PLATFORMS", "CUDA_VISIBLE_DEVICES":
         monkeypatch.delenv(name, raising=False)

@@ -141,6 +141,7 @@ def test_two_hosts_equal_one_device_and_survive_a_kill(start, tiny, tmp_path, la
         if slurm:  # JAX derives the coordinator's port from the job's id
             job = {"SLURM_JOB_ID": str(port), "SLURM_STEP_NODELIST": "127.0.0.1"}
             job |= {"SLURM_NTASKS": "2", "SLURM_STEP_NUM_TASKS": "2"}
+            job |= {"SLURM_STEP_TASKS_PER_NODE": "2", "SLURM_NODEID": "0"}
             return [start(words, 2, **job, SLURM_PROCID=n, SLURM_LOCALID=n) for n in "01"]
         words += [f"--cluster.coordinator=127.0.0.1:{port}", "--cluster.processes=2"]
         return [start([*words, f"--cluster.process_id={n}"], 2) for n in "01"]

@@ -32,9 +32,10 @@ def test_samples_differ_and_follow_the_seed(trained):
 
 def test_new_lengths_and_settings_compile_nothing(trained):
     trained.generate("the", max_new_tokens=5)
-    before = decoder._sample._cache_size(), decoder._prefill._cache_size()
+    sample = decoder.sampling_program(trained.network.ops.loops_in_graph)
+    before = sample._cache_size(), decoder._prefill._cache_size()
     trained.generate("the cat sat", max_new_tokens=50, temperature=1, top_k=3, top_p=0.5, stop="x")
-    assert (decoder._sample._cache_size(), decoder._prefill._cache_size()) == before
+    assert (sample._cache_size(), decoder._prefill._cache_size()) == before
 
 
 def test_scoring_texts_one_by_one_compiles_few_programs(trained):
@@ -97,7 +98,7 @@ def test_scores_of_texts_and_continuations(trained):
     assert lines.score("t")[0] < 0
 
 
-@pytest.mark.parametrize("precision", ["int8", "bfloat16"])
+@pytest.mark.parametrize("precision", ["int8", "bfloat16", "float16"])
 def test_rounded_weights_stay_close(trained, corpus_file, precision):
     rounded = gpt1_jax.load(trained.name, precision)
     loss, exact = (model.evaluate(corpus_file)["loss"] for model in (rounded, trained))

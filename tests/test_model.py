@@ -132,7 +132,8 @@ def test_each_card_gets_a_path_that_it_has(monkeypatch):
     assert choose_backend(ModelConfig(), card("9.0")).kernel == "cudnn"
     monkeypatch.setattr(jax, "__version_info__", (0, 11, 2))
     chosen = [choose_backend(ModelConfig(), card(each)) for each in ("7.5", "8.6", "9.0", "12.0")]
-    assert [each.dtype for each in chosen] == ["float32", "bfloat16", "bfloat16", "bfloat16"]
+    assert [each.dtype for each in chosen] == ["float16", "bfloat16", "bfloat16", "bfloat16"]
+    assert choose_backend(ModelConfig(), card("6.1")).dtype == "float32"
     assert [each.kernel for each in chosen] == [None, "cudnn", "hopper", "cudnn"]
     assert choose_backend(ModelConfig(heads=16), card("9.0")).kernel == "cudnn"  # heads of 48
     assert choose_backend(ModelConfig(), card("9.0"), "float32").kernel is None

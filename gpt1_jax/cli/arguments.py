@@ -8,7 +8,7 @@ from typing import Any, Literal
 
 from gpt1_jax.config import Config
 from gpt1_jax.config.flags import SECTIONS, Parser
-from gpt1_jax.config.inference import Sampling, TableOptions
+from gpt1_jax.config.inference import Precision, Sampling, TableOptions
 from gpt1_jax.config.loading import (
     UNUSED_BY,
     load_config_for,
@@ -122,9 +122,9 @@ def parse_model_command(command: str, argv: Sequence[str]) -> dict[str, Any]:
         return _parse(parser, argv)
     parser.add_argument(
         "--precision",
-        type=Literal["float32", "bfloat16", "int8"],
+        type=Precision,
         default="float32",
-        help="Round the weights to go faster: int8 suits CPUs, bfloat16 GPUs.",
+        help="Round the weights to go faster: int8 suits CPUs, and auto GPUs.",
     )
     if command == "generate":
         parser.add_argument("--prompt", type=str, default="", help="The text to continue.")

@@ -22,6 +22,7 @@ from gpt1_jax.cli.user_code import import_class
 from gpt1_jax.config import Config
 from gpt1_jax.config.inference import Sampling
 from gpt1_jax.errors import require
+from gpt1_jax.training.cluster import join_cluster
 from gpt1_jax.training.progress import displayed
 
 SAMPLE_TOKENS, SAMPLE_LINES = 200, 6
@@ -70,6 +71,7 @@ def _dispatch(command: str, argv: list[str]) -> None:
 def _train(command: str, config: Config, flags: dict[str, Any]) -> None:
     started = time.monotonic()
     runtime.configure_training(config)
+    join_cluster(config.cluster)
 
     from gpt1_jax.api import finetuning_setup, pretrain
 
@@ -116,7 +118,7 @@ def _prepare(config: Config) -> None:
     out = Path(str(config.out)).expanduser()
     sources = find_sources(config.data)
     if config.is_auto:
-        hardware = auto.GPU if runtime.has_nvidia_card() else auto.CPU
+        hardware = auto.GPU if runtime.count_nvidia_cards() else auto.CPU
         config = auto.choose_reading(config, sources, hardware.usual_work)
     print(prepare(config.data, read_tokenizer(config.data.tokenizer), out, sources))
     say(f"Next: {_program()} train --data.path {shlex.quote(str(out))}")

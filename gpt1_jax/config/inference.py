@@ -1,9 +1,12 @@
 """The options of using a trained model. Each is a flag of a command and a keyword in Python."""
 
 from dataclasses import dataclass
+from typing import Literal
 
 from gpt1_jax.config.schema import DataConfig, check_range, freeze_strings
 from gpt1_jax.errors import require
+
+Precision = Literal["float32", "bfloat16", "float16", "int8", "auto"]  # of a loaded model
 
 MOST_SEARCHED_TOKENS, MOST_HELD_TOKENS = 10_000, 100_000_000
 

@@ -245,8 +245,8 @@ class TrainConfig:
     """How a step is spread over devices; auto is jit over a mesh."""
     shard: bool = False
     """Split parameters and optimizer state over the devices (jit only)."""
-    precision: Literal["auto", "float32", "bfloat16"] = "auto"
-    """Precision of the arithmetic; auto is bfloat16 where that is faster. Weights stay float32."""
+    precision: Literal["auto", "float32", "bfloat16", "float16"] = "auto"
+    """Precision of the arithmetic; auto is the fastest on this device. Weights stay float32."""
     remat: bool = False
     """Recompute each block in the backward pass: less memory, about a third more time."""
     deterministic: bool = False

@@ -1,7 +1,7 @@
 """Rows of growing token sequences over one KV cache: prefill, decode, and overflow."""
 
 from collections.abc import Sequence
-from functools import partial
+from functools import lru_cache, partial
 from typing import Any, NamedTuple
 
 import jax
@@ -78,7 +78,8 @@ class Decoder:
         room = self.slots - max(map(len, self.windows)) + 1
         count = min(len(uniforms), room, MOST_STEPS)
         padded = np.pad(uniforms[:count], [(0, MOST_STEPS - count), (0, 0)])
-        self.cache, tokens, done = _sample(
+        program = sampling_program(getattr(self.network.ops, "loops_in_graph", False))
+        self.cache, tokens, done = program(
             self.network,
             self.params,
             self.cache,
@@ -151,9 +152,12 @@ def _next_logits(network: GPT, params: dict, cache: Cache, cursor: Cursor) -> tu
     return cache, to_logits(network, params, hidden[:, 0])
 
 
-@partial(
-    jax.jit, static_argnums=0, donate_argnums=2, compiler_options=QUICK_COMPILATION | LOOPS_IN_GRAPH
-)
+@lru_cache
+def sampling_program(loops_in_graph: bool) -> Any:
+    options = QUICK_COMPILATION | (LOOPS_IN_GRAPH if loops_in_graph else {})
+    return jax.jit(_sample, static_argnums=0, donate_argnums=2, compiler_options=options)
+
+
 def _sample(
     network: GPT,
     params: dict,

@@ -3,7 +3,7 @@
 import math
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
-from typing import Any, Literal
+from typing import Any, get_args
 
 import flax.linen as nn
 import jax
@@ -11,9 +11,10 @@ import numpy as np
 
 from gpt1_jax import runtime
 from gpt1_jax.config import nested
+from gpt1_jax.config.inference import Precision
 from gpt1_jax.errors import require
+from gpt1_jax.inference.self_check import sound_backend
 from gpt1_jax.inference.trained_model import Model, PathLike
-from gpt1_jax.model.fast.backend import choose_backend
 from gpt1_jax.model.fast.matmul import Int8Matrix, quantize
 from gpt1_jax.model.functions import check_shapes, parameter_shapes, report_unused
 from gpt1_jax.model.gpt import GPT
@@ -21,8 +22,6 @@ from gpt1_jax.model.modern import Modern, network_for
 from gpt1_jax.storage import huggingface
 from gpt1_jax.storage.cache import cache_compilations
 from gpt1_jax.storage.models import read_model
-
-Precision = Literal["float32", "bfloat16", "int8"]
 
 
 def load(
@@ -32,14 +31,15 @@ def load(
     network: type[GPT] | None = None,
 ) -> Model:
     """Open a run folder, a Hugging Face format folder or a model on the hub."""
-    require(precision in ("float32", "bfloat16", "int8"), f"Unknown precision {precision!r}.")
+    require(precision in get_args(Precision), f"Unknown precision {precision!r}.")
     require(splitting in ("openai", "huggingface"), f"Unknown splitting {splitting!r}.")
     cache_compilations()
     network, stored = own_network(network), read_model(name, splitting, lazily=True)
     stored.require_network(network, name)
     require(not (network and precision == "int8"), "int8 is for GPT alone. Try bfloat16.")
     dtype = "float32" if precision == "int8" else precision
-    backend = choose_backend(stored.config, jax.local_devices()[0], dtype)
+    backend = sound_backend(stored.config, jax.local_devices()[0], dtype)
+    precision = precision if precision == "int8" else backend.precision  # type: ignore[assignment]
     module = (network or network_for(stored.config))(stored.config, backend)
     weights, stored = dict(stored.weights), replace(stored, weights={})
     shapes = parameter_shapes(module, stored.task)
@@ -53,7 +53,7 @@ def load(
         weight = np.asarray(weights.pop(key))
         if len(rounded.get(key, ())) != 2 or key.startswith("position_embedding"):
             return jax.block_until_ready(jax.device_put(weight))
-        narrow = _quantized(weight) if precision == "int8" else weight.astype(dtype)
+        narrow = _quantized(weight) if precision == "int8" else weight.astype(precision)
         return jax.block_until_ready(jax.device_put(narrow))
 
     # Weights are read a few at a time, and the largest while little else is held. Two copies of

@@ -34,8 +34,8 @@ from gpt1_jax.inference.prediction import (
 )
 from gpt1_jax.inference.prompts import Framing
 from gpt1_jax.inference.scoring import evaluate_corpus, score_texts
+from gpt1_jax.inference.self_check import sound_backend
 from gpt1_jax.inference.table_scorer import TableScorer
-from gpt1_jax.model.fast.backend import choose_backend
 from gpt1_jax.model.functions import (
     apply,
 )
@@ -198,7 +198,7 @@ class Model:
         """A network that was built by hand has the plain operations, which are slower."""
         if type(self.network.ops) is not Operations:
             return self.network
-        backend = choose_backend(self.config, jax.local_devices()[0], self.network.ops.dtype)
+        backend = sound_backend(self.config, jax.local_devices()[0], self.network.ops.dtype)
         return self.network.clone(ops=backend)
 
     def _scorer(self, options: TableOptions) -> TableScorer:

@@ -42,7 +42,8 @@ class Tokens(NamedTuple):
     branch: Any
     values: Hidden
 
-    mask = Visibility.mask  # type: ignore[misc]
+    def mask(self, start: int, stop: int) -> Array:
+        return Visibility(self.positions, self.example, self.branch).mask(start, stop)
 
 
 class Modern(GPT):
@@ -61,7 +62,8 @@ class Modern(GPT):
         seed: Seed = None,
     ) -> tuple[Hidden, Cache | None]:
         values = self.value_embedding(ids) * table_scale(self.config)
-        tokens: Any = Tokens(*(visible or Visibility()), values)
+        positions, example, branch = visible or Visibility()
+        tokens: Any = Tokens(positions, example, branch, values)
         return super().__call__(ids, tokens, cache, seed)
 
     def embed(self, ids: Int[ArrayLike, "B T"], positions: Int[ArrayLike, "#B T"]) -> Hidden:

@@ -5,12 +5,14 @@ import os
 import platform
 import re
 import time
+import zlib
 from contextlib import suppress
 from pathlib import Path
 
 from filelock import FileLock, Timeout
 
 from gpt1_jax.errors import UserError, require
+from gpt1_jax.runtime import processor_features
 from gpt1_jax.storage.atomic import remove
 
 log = logging.getLogger(__name__)
@@ -106,8 +108,10 @@ def cache_compilations() -> None:
 
     if jax.config.jax_compilation_cache_dir is None:  # type: ignore[attr-defined]
         try:
-            # Programs are compiled for this processor, and a home folder may serve several.
-            folder = section("xla") / platform.node()
+            # A home folder may serve several machines. Those with equal processors share their
+            # programs, which matters since only the first host of a run writes any.
+            processor = " ".join(sorted(processor_features())) or platform.node()
+            folder = section("xla") / f"{zlib.crc32(processor.encode()):08x}"
         except UserError as error:
             log.warning("%s Until then, every command compiles anew.", error)
             return

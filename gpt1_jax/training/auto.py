@@ -34,7 +34,6 @@ MOST_PASSES = 24
 FEWEST_STEPS = 300  # a smaller corpus gets a smaller batch
 VALIDATIONS = 5
 MOST_DECAY_A_STEP = 0.04
-START_UP_SECONDS = 9
 
 
 @dataclass(frozen=True)
@@ -44,18 +43,21 @@ class Hardware:
     description: str
     usual_work: float  # of a run with no train.minutes
     usual_rate: float  # work a second, only to say how long that should take
-    fewest_batch_tokens: int = 1
+    start_up_seconds: float  # most of which is compiling
+    fewest_batch_tokens: int = 1  # with fewer, the device would wait for the host
+    most_timed_passes: float = math.inf  # that train.minutes may fill its time with
     measure_rate: Callable[[], float] | None = None
 
     def budget(self, minutes: float | None) -> float:
         if not minutes:
             return self.usual_work
         rate = self.measure_rate() if self.measure_rate else self.usual_rate
-        return rate * max(60 * minutes - START_UP_SECONDS, 15 * minutes)
+        return rate * max(60 * minutes - self.start_up_seconds, 15 * minutes)
 
 
-CPU = Hardware("2 fast CPU cores", 1.3e13, 2.8e11)
-GPU = Hardware("a small GPU", 1e15, 3e12, 8192)
+CPU = Hardware("2 fast CPU cores", 1.3e13, 2.8e11, 9)
+# In ten minutes a GPU could pass over a book a thousand times, and would only learn it by heart.
+GPU = Hardware("a small GPU", 1e15, 8e12, 45, 8192, 2 * MOST_PASSES)
 
 
 def choose_reading(config: Config, sources: Sources | None, budget: float) -> Config:
@@ -180,7 +182,8 @@ def explain(setup: RunSetup, hardware: Hardware) -> None:
             duration(60 * (train.minutes or 0)),
         )
     else:
-        seconds = START_UP_SECONDS + setup.passes * tokens * token_work(model) / hardware.usual_rate
+        work = setup.passes * tokens * token_work(model)
+        seconds = hardware.start_up_seconds + work / hardware.usual_rate
         log.info(
             "Length: %.1f passes over the text, with dropout %g; about %s on %s.",
             setup.passes,

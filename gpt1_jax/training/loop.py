@@ -30,6 +30,7 @@ log = logging.getLogger(__name__)
 OnStep = Callable[[StepLog, int], None]  # gets each step's metrics, and the run's length
 
 MOST_STEPS = 10_000_000  # because the log of every step is held in memory
+MOST_SKIPS = 30  # in a row, in float16; by then the loss scale is not what overflows
 RATE_STEPS = 20  # that tokens_per_s is averaged over
 MOST_SECONDS_UNSAVED = 600
 STEPS_BETWEEN_AGREEMENTS = 10  # of several hosts, on whether to save or stop
@@ -174,7 +175,11 @@ class Trainer:
 
     def _read(self, step: int, readings: Readings) -> StepLog:
         loss, grad_norm, tokens, *rate = readings.tolist()
-        if not math.isfinite(loss + grad_norm):
+        is_skipped = bool(self.runner.state.loss_scale) and not math.isfinite(grad_norm)
+        is_stuck = (
+            is_skipped and sum("skipped" in x for x in self.records[-MOST_SKIPS:]) == MOST_SKIPS
+        )
+        if is_stuck or not math.isfinite(loss if is_skipped else loss + grad_norm):
             raise diverged("The loss or its gradient", step)
         self._recent.append((time.perf_counter(), self._recent[-1][1] + tokens))
         seconds, recent = np.subtract(self._recent[-1], self._recent[0]).tolist()
@@ -182,7 +187,7 @@ class Trainer:
             "step": step,
             "loss": loss,
             **({"lr": rate[0]} if rate else {}),
-            "grad_norm": grad_norm,
+            **({"skipped": True} if is_skipped else {"grad_norm": grad_norm}),
             "tokens": round(tokens),
             "tokens_per_s": round(recent / seconds, 1),
             "time": round(time.time(), 3),

@@ -1,9 +1,13 @@
 """How a run fits on the devices at hand, and what it will cost."""
 
+import csv
+import logging
 import math
+import subprocess
 import time
 from dataclasses import dataclass, replace
 from datetime import timedelta
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -15,6 +19,7 @@ from gpt1_jax.config.parameters import check_frozen, is_frozen
 from gpt1_jax.config.wording import gigabytes
 from gpt1_jax.data.batching import Slicing
 from gpt1_jax.errors import require
+from gpt1_jax.inference.self_check import sound_backend
 from gpt1_jax.model.fast.backend import Backend, choose_backend
 from gpt1_jax.model.fast.matmul import product
 from gpt1_jax.model.functions import parameter_shapes
@@ -22,6 +27,8 @@ from gpt1_jax.model.gpt import GPT
 from gpt1_jax.model.modern import network_for
 from gpt1_jax.training import auto, cost
 from gpt1_jax.training.parallel import Devices, largest_on_any_host
+
+log = logging.getLogger(__name__)
 
 # With fewer tokens than this a CPU's matmuls are slow, and more only take memory.
 CPU_SLICE_TOKENS = 512, 3072
@@ -98,11 +105,12 @@ def place_run(
     )
     devices = Devices(pmap=train.parallel == "pmap", shard=train.shard)
     device, count = jax.local_devices()[0], len(devices.all)
-    kept = (earlier or {}).get(device.device_kind) if train.precision == "auto" else None
-    backend = choose_backend(model, device, kept or train.precision, train.remat)
+    precision = (
+        _resumed_precision(model, device, earlier) if train.precision == "auto" else train.precision
+    )
+    backend = sound_backend(model, device, precision, train.remat, largest_on_any_host)
     is_cpu = device.platform == "cpu"
-    shared_memory = runtime.host_memory() // (jax.local_device_count() if is_cpu else 1)
-    available = (device.memory_stats() or {}).get("bytes_limit", shared_memory)
+    available = device_memory(device)
 
     fixed = cost.state_bytes(parameters, frozen) // (count if train.shard else 1)
     fixed += 8 * min(backend.logits_at_once or 0, train.batch_size * length * model.vocab_size)
@@ -134,6 +142,37 @@ def place_run(
     )
 
 
+def _resumed_precision(model: ModelConfig, device: Any, earlier: dict[str, str] | None) -> str:
+    """A run keeps its precision. One that has no record of this kind of device, as format 1 has
+    none, does not move to float16, whose range its activations may have outgrown.
+    """
+    if not earlier:
+        return "auto"
+    is_float16 = choose_backend(model, device).dtype == "float16"
+    is_new = is_float16 and "float16" not in earlier.values()
+    return earlier.get(device.device_kind, "float32" if is_new else "auto")
+
+
+def device_memory(device: Any) -> int:
+    if device.platform == "cpu":
+        return runtime.host_memory() // jax.local_device_count()
+    # Some of JAX's allocators keep no statistics.
+    return (device.memory_stats() or {}).get("bytes_limit") or _card_memory(device)
+
+
+def _card_memory(device: Any) -> int:
+    """Nine tenths of the memory of the smallest card of this name, as the driver reports it."""
+    command = ["nvidia-smi", "--query-gpu=name,memory.total", "--format=csv,noheader,nounits"]
+    try:
+        cards = csv.reader(subprocess.check_output(command, text=True).splitlines())
+        return int(
+            0.9 * 2**20 * min(int(size) for name, size in cards if name == device.device_kind)
+        )
+    except (OSError, subprocess.CalledProcessError, ValueError):
+        log.warning("The memory of %s is unknown. Assuming 8 GB.", device.device_kind)
+        return 8 * 10**9
+
+
 def _cpu_slice_tokens(model: ModelConfig, parameters: int, token_bytes: int) -> int:
     """How many tokens a CPU takes at once.
 
@@ -153,7 +192,9 @@ def this_hardware() -> auto.Hardware:
         return WORK_SHARE * 1e9 * gigaflops * (1 if is_cpu else jax.device_count())
 
     is_cpu = jax.default_backend() == "cpu"
-    return replace(auto.CPU if is_cpu else auto.GPU, measure_rate=measure_rate)
+    kind = auto.CPU if is_cpu else auto.GPU
+    batch_tokens = kind.fewest_batch_tokens * (1 if is_cpu else jax.device_count())
+    return replace(kind, fewest_batch_tokens=batch_tokens, measure_rate=measure_rate)
 
 
 def matmul_rate(dtype: str = "float32") -> float:

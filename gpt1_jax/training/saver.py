@@ -17,6 +17,7 @@ from gpt1_jax.runtime import is_first_host
 from gpt1_jax.storage import charts
 from gpt1_jax.storage.checkpoints import Arrays, DamagedCheckpoint, weights_in
 from gpt1_jax.storage.run_folder import RunFolder, StepLog, best_or_latest, best_validation
+from gpt1_jax.training.loss_scale import LossScale
 from gpt1_jax.training.parallel import Devices, largest_on_any_host, wait_for_all_hosts
 from gpt1_jax.training.step import TrainState
 
@@ -28,6 +29,10 @@ SECONDS_BETWEEN_PLOTS = 60
 def restored(checkpoint: Arrays, outline: TrainState, devices: Devices) -> TrainState:
     """The state on its devices. `outline` has its tree and shapes, and must match `checkpoint`."""
     expected = named_leaves(jax.eval_shape(_as_plain_arrays, outline))
+    # A run may resume in another precision, and so gain or lose its loss scale.
+    for field, first in LossScale.first()._asdict().items():
+        value = checkpoint.pop(name := f"loss_scale.{field}", np.asarray(first))
+        checkpoint |= {name: value} if outline.loss_scale else {}
     unlike = [
         name
         for name in sorted({*expected, *checkpoint}, reverse=True)

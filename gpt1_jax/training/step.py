@@ -15,6 +15,7 @@ from gpt1_jax.config.parameters import is_frozen
 from gpt1_jax.data.batch import Batch
 from gpt1_jax.model.dropout import derive_seed
 from gpt1_jax.model.losses import Objective, total_weights
+from gpt1_jax.training.loss_scale import LossScale
 
 
 class TrainState(NamedTuple):
@@ -22,11 +23,12 @@ class TrainState(NamedTuple):
     seed: Array
     params: dict
     opt_state: optax.OptState
+    loss_scale: LossScale | None = None  # only for a network that computes in float16
 
 
 class StepMetrics(NamedTuple):
     loss: Array
-    grad_norm: Array  # before clipping
+    grad_norm: Array  # before clipping; in float16, not finite if the step was skipped
 
 
 def init_state(
@@ -54,6 +56,8 @@ def train_step(
     if axis_name:
         seed = derive_seed(seed, jax.lax.axis_index(axis_name))
         totals = jax.lax.psum(totals, axis_name)
+    if state.loss_scale:  # dividing by less makes the loss, and so its gradients, larger
+        totals /= state.loss_scale.factor
     # Only these get gradients and an optimizer's state. The frozen rest are constants.
     trained = _trainable(state.params, freeze)
 
@@ -74,11 +78,18 @@ def train_step(
         )
     if axis_name:  # each device has seen only its own rows
         loss, grads = jax.lax.psum((loss, grads), axis_name)
+    if state.loss_scale:
+        loss, grads = optax.tree.scale(1 / state.loss_scale.factor, (loss, grads))
 
     updates, opt_state = optimizer.update(grads, state.opt_state, trained)
-    params = _merged(state.params, optax.apply_updates(trained, updates))  # type: ignore[arg-type]
-    metrics = StepMetrics(loss, optax.tree.norm(grads))
-    return TrainState(state.step + 1, state.seed, params, opt_state), metrics
+    updated, norm = optax.apply_updates(trained, updates), optax.tree.norm(grads)
+    after = state._replace(step=state.step + 1)
+    if state.loss_scale:
+        is_finite, before = jnp.isfinite(norm), (trained, state.opt_state)
+        updated, opt_state = optax.tree.where(is_finite, (updated, opt_state), before)
+        after = after._replace(loss_scale=state.loss_scale.after_step(is_finite))
+    params = _merged(state.params, updated)  # type: ignore[arg-type]
+    return after._replace(params=params, opt_state=opt_state), StepMetrics(loss, norm)
 
 
 def _trainable(params: dict, freeze: Sequence[str]) -> dict:

@@ -1,7 +1,6 @@
 """A run's state on its devices, and the compiled step that advances it."""
 
 from dataclasses import replace
-from functools import partial
 
 import jax
 import jax.numpy as jnp
@@ -16,6 +15,7 @@ from gpt1_jax.model.functions import parameter_shapes
 from gpt1_jax.model.losses import Objective
 from gpt1_jax.storage.checkpoints import Arrays
 from gpt1_jax.training.first_weights import first_weights
+from gpt1_jax.training.loss_scale import LossScale
 from gpt1_jax.training.optimizer import Length, make_optimizer, make_schedule
 from gpt1_jax.training.placement import Placement
 from gpt1_jax.training.run_setup import RunSetup
@@ -41,7 +41,11 @@ class StepRunner:
         shapes = parameter_shapes(placement.network, setup.task)
         params = {name: jax.ShapeDtypeStruct(shape, np.float32) for name, shape in shapes.items()}
         optimizer, seed = self._optimizer(setup.steps), setup.config.train.seed
-        init = partial(init_state, optimizer=optimizer, seed=seed, freeze=freeze)
+
+        def init(params: dict) -> TrainState:
+            scale = LossScale.first() if placement.network.ops.dtype == "float16" else None
+            return init_state(params, optimizer, seed, freeze)._replace(loss_scale=scale)
+
         outline = jax.eval_shape(init, nested(params))
         # An optimizer may start from the parameters themselves. It gets copies of them, because
         # the step updates every array of the state in place.

@@ -11,7 +11,7 @@ import numpy as np
 
 from gpt1_jax.training.auto import steps_between_validations
 from gpt1_jax.training.parallel import largest_on_any_host
-from gpt1_jax.training.placement import Placement
+from gpt1_jax.training.placement import Placement, this_hardware
 from gpt1_jax.training.run_setup import RunSetup
 from gpt1_jax.training.step_runner import StepRunner
 from gpt1_jax.training.validation import short_sample, validate, weights_to_sample
@@ -59,6 +59,10 @@ def timed_runner(setup: RunSetup, placement: Placement, started: float) -> StepR
     steps = max(1, int(left / step_seconds))
     every, pause = train.eval_every, look_seconds + save_seconds / 2
     steps = int(left / (step_seconds + pause / (every or steps_between_validations(steps))))
+    most = this_hardware().most_timed_passes * len(setup.train) / train.batch_size
+    if setup.config.is_auto and steps > max(most, FEWEST_STEPS):
+        steps = int(max(most, FEWEST_STEPS))
+        log.info("Ending early, as more passes would only learn this text by heart.")
     if steps < FEWEST_STEPS:
         steps = FEWEST_STEPS
         log.warning("train.minutes leaves too little time here. Taking %d steps.", steps)

@@ -14,7 +14,7 @@ from gpt1_jax.inference.generation import generate_pieces
 from gpt1_jax.inference.metrics import task_metrics
 from gpt1_jax.inference.prompts import Framing
 from gpt1_jax.inference.scoring import perplexity
-from gpt1_jax.model.fast.backend import choose_backend
+from gpt1_jax.inference.self_check import sound_backend
 from gpt1_jax.model.modern import network_for
 from gpt1_jax.storage.run_folder import StepLog
 from gpt1_jax.training.parallel import largest_on_any_host
@@ -59,7 +59,7 @@ def short_sample(setup: RunSetup, params: dict | None, seed: int = 0) -> str:
         return ""
     config = setup.config.model
     # The network and weights as `load` makes them, so that the closing sample compiles nothing.
-    backend = choose_backend(config, jax.local_devices()[0], "float32")
+    backend = sound_backend(config, jax.local_devices()[0], "float32")
     network = (setup.own.network or network_for(config))(config, backend)
     reached = replace(config, context=setup.positions or config.context)
     framing = Framing(reached, setup.tokenizer, setup.config.data.format == "lines")

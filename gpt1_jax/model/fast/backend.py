@@ -7,7 +7,7 @@ from typing import Any, Literal
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
-from jax.sharding import Mesh
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from jaxtyping import Array
 
 from gpt1_jax import runtime
@@ -15,7 +15,7 @@ from gpt1_jax.config import ModelConfig
 from gpt1_jax.errors import require
 from gpt1_jax.model.dropout import Seed
 from gpt1_jax.model.fast import attention, matmul, norm
-from gpt1_jax.model.gpt import QKV, Block, KeyValues, Operations, Visibility
+from gpt1_jax.model.gpt import QKV, Block, KeyValues, Operations, Visibility, at_least_float32
 from gpt1_jax.model.modern import ModernBlock
 
 # These are options for jax.jit's compiler, and a CPU ignores them. Letting a GPU try out matmul
@@ -42,6 +42,8 @@ class Backend(Operations):
     # A CPU multiplies bfloat16 quickly, but does all else faster in float32. So it rounds only
     # the operands of the projections, and keeps the activations in float32.
     rounds_operands: bool = False
+    plain_gradients: bool = False  # of the loss and of LayerNorm, and not those that we wrote out
+    loops_in_graph: bool = False  # whether decoding is compiled with LOOPS_IN_GRAPH
 
     @property
     def precision(self) -> str:
@@ -52,10 +54,23 @@ class Backend(Operations):
         if bias is not None:
             # Written like this, cuBLAS adds the bias, and its gradient is still summed in float32.
             y = y.astype(x.dtype) + jnp.broadcast_to(bias, y.shape).astype(x.dtype)
-        return y.reshape(*x.shape[:-1], -1)
+        return self.by_row(y).reshape(*x.shape[:-1], -1)
+
+    def by_row(self, x: Array) -> Array:
+        """Keeps each row's results on the device that has the row.
+
+        Where a weight is split over the devices, the compiler then gathers that weight. Left to
+        itself it may exchange the results instead, which are far larger.
+        """
+        if not self.mesh or self.mesh.size == 1:
+            return x
+        rows = NamedSharding(self.mesh, PartitionSpec(*self.mesh.axis_names))
+        return jax.lax.with_sharding_constraint(x, rows)
 
     def normalize(self, x: Array, gain: Array, bias: Array, eps: float) -> Array:
-        if x.dtype == jnp.bfloat16:
+        if x.dtype.itemsize == 2 and self.plain_gradients:
+            return super().normalize(at_least_float32(x), gain, bias, eps).astype(x.dtype)
+        if x.dtype.itemsize == 2:
             return norm.narrow_layer_norm(x, gain, bias, eps)
         return super().normalize(x, gain, bias, eps)
 
@@ -84,6 +99,7 @@ class Backend(Operations):
         return attention.store(old, new, at)
 
     def run(self, block: Block, *arguments: Any) -> Any:
+        arguments = self.by_row(arguments[0]), *arguments[1:]
         is_recording = block.is_initializing() or block.is_mutable_collection("intermediates")
         call = super().run if is_recording or type(block) not in OUR_BLOCKS else _run_traced_once
         return (nn.remat(lambda *each: call(*each)) if self.remat else call)(block, *arguments)
@@ -122,7 +138,11 @@ def _apply_block(block: Block, variables: Any, *arguments: Any) -> Any:
     return block.apply(variables, *arguments)
 
 
-_recomputed_gelu = jax.checkpoint(Operations().gelu, static_argnums=1)
+@partial(jax.checkpoint, static_argnums=1)
+def _recomputed_gelu(x: Array, is_tanh_form: bool) -> Array:
+    """In float16, the cube in the tanh form would overflow from 41 on."""
+    wide = at_least_float32(x) if x.dtype == jnp.float16 else x
+    return Operations().gelu(wide, is_tanh_form).astype(x.dtype)
 
 
 def choose_backend(
@@ -134,21 +154,26 @@ def choose_backend(
         # Small chunks of logits stay in the processor's cache. But each chunk also adds to the
         # gradient of the whole head, so a large head does better with fewer, larger chunks.
         logits_at_once = 2**21 if model.vocab_size * model.width <= 2**20 else 2**25
-        return Backend("float32", None, 128, logits_at_once, remat=remat, rounds_operands=rounds)
+        dtype = "float16" if precision == "float16" else "float32"
+        return Backend(dtype, None, 128, logits_at_once, remat=remat, rounds_operands=rounds)
 
     capability = str(getattr(device, "compute_capability", ""))
     is_nvidia = capability.replace(".", "").isdigit()
     has_bfloat16 = not is_nvidia or float(capability) >= 8  # Ampere and later
     require(
         has_bfloat16 or precision != "bfloat16",
-        f"{device.device_kind} has no bfloat16. Leave the precision on auto.",
+        f"{device.device_kind} has no bfloat16. Set the precision to auto.",
     )
-    dtype = precision if precision != "auto" else "bfloat16" if has_bfloat16 else "float32"
+    # Tensor cores, which make float16 fast, came with Volta.
+    fastest = "bfloat16" if has_bfloat16 else "float16" if float(capability) >= 7 else "float32"
+    dtype = fastest if precision == "auto" else precision
     kernel: Literal["hopper", "cudnn"] | None = None
     if is_nvidia and dtype == "bfloat16":
-        # Our kernel is used only on the card and the JAX versions that it was written for.
+        # inference/self_check.py tries each kernel out before anything relies on it.
         if capability == "9.0" and model.head_size in (32, 64) and jax.__version_info__ >= (0, 11):
             kernel = "hopper"
         elif model.head_size in range(8, 129, 8):
             kernel = "cudnn"
-    return Backend(dtype, kernel, 128, 2**29, vocab_multiple=128, remat=remat)
+    return Backend(
+        dtype, kernel, 128, 2**29, vocab_multiple=128, remat=remat, loops_in_graph=is_nvidia
+    )

@@ -35,7 +35,8 @@ def in_chunks(
 
 def can_fuse(network: GPT) -> bool:
     """The gradients below are those of `GPT.logits`, so they serve no class that overrides it."""
-    return isinstance(network.ops, Backend) and type(network).logits is GPT.logits
+    is_fast = isinstance(network.ops, Backend) and not network.ops.plain_gradients
+    return is_fast and type(network).logits is GPT.logits
 
 
 def fused_loss(network: GPT, params: dict, hidden: Hidden, batch: Batch) -> Float[Array, ""]:
@@ -74,16 +75,17 @@ def _loss_and_gradients(
 
     def add_chunk(head_gradient: Array, chunk: list[Array]) -> tuple[Array, Any]:
         x, target, weight = (part.reshape(-1, *part.shape[2:]) for part in chunk)
-        scores = product("TD,VD->TV", x, narrow_head, rounded)
+        scores = backend.by_row(product("TD,VD->TV", x, narrow_head, rounded))
         logits = jnp.where(ids < len(head), at_least_float32(scores), NEVER)
         normaliser = _logsumexp(logits)[:, None]
         chosen = jnp.take_along_axis(scores, target[:, None], -1)
         loss = jnp.sum(weight * (normaliser - chosen)[:, 0])
         # The loss's gradient by each logit is that token's probability, less 1 for the target.
         is_target = target[:, None] == ids
-        error = ((jnp.exp(logits - normaliser) - is_target) * weight[:, None]).astype(x.dtype)
+        error = (jnp.exp(logits - normaliser) - is_target) * (_lift(backend) * weight[:, None])
+        error = error.astype(x.dtype)
         head_gradient += product("TV,TD->VD", error, x, rounded, head.dtype)
-        hidden_gradient = product("TV,VD->TD", error, narrow_head, rounded)
+        hidden_gradient = backend.by_row(product("TV,VD->TD", error, narrow_head, rounded))
         return head_gradient, (loss, hidden_gradient.reshape(chunk[0].shape))
 
     parts = [_split(x, chunks) for x in (hidden, target, weight)]
@@ -93,10 +95,16 @@ def _loss_and_gradients(
 
 
 def _backward(chunks: int, backend: Backend, gradients: tuple[Array, Array], scale: Array) -> tuple:
+    scale /= _lift(backend)
     return *((scale * gradient).astype(gradient.dtype) for gradient in gradients), None, None
 
 
 cross_entropy.defvjp(_loss_and_gradients, _backward)
+
+
+def _lift(backend: Backend) -> float:
+    """The gradients above are made before the loss is scaled, so float16 needs a scale here too."""
+    return 1024.0 if backend.dtype == "float16" else 1.0
 
 
 def _logsumexp(logits: Float[Array, "T V"]) -> Float[Array, " T"]:

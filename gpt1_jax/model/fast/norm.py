@@ -1,4 +1,4 @@
-"""LayerNorm for bfloat16, in the fewest passes through a GPU's memory."""
+"""LayerNorm for 16-bit activations, in the fewest passes through a GPU's memory."""
 
 from functools import partial
 
@@ -21,7 +21,7 @@ def narrow_layer_norm(x: Vectors, weight: Vector, bias: Vector, eps: float) -> V
 def _moments(x: Vectors, eps: float) -> tuple[Array, Array]:
     """The mean, and 1 / the standard deviation, from one pass over x.
 
-    This formula loses digits when the mean is large, but none that bfloat16 had to begin with.
+    This formula loses digits when the mean is large, but none that x had to begin with.
     """
     wide = x.astype(jnp.float32)
     mean = wide.mean(-1, keepdims=True)
