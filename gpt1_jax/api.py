@@ -18,9 +18,7 @@ from gpt1_jax.data.tables.opening import IN_MEMORY, Data, is_path
 from gpt1_jax.errors import require
 from gpt1_jax.inference.loading import load, own_network
 from gpt1_jax.inference.trained_model import Model, PathLike
-from gpt1_jax.model.functions import (
-    initial_weights,
-)
+from gpt1_jax.model.functions import initial_weights
 from gpt1_jax.model.gpt import GPT
 from gpt1_jax.model.modern import network_for
 from gpt1_jax.storage.cache import cache_compilations
