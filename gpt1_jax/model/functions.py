@@ -71,7 +71,7 @@ def initial_weights(
         fresh = np.array(drawn.pop(name))
         if name in weights:
             if name in ("token_embedding.weight", "head.weight"):
-                # New tokens start around the average one. GPT-2's logits all lie near -100, so a
+                # New tokens start around the average one. GPT-2's logits lie far below 0, so a
                 # row of zeros would take the whole probability.
                 fresh += weights[name].mean(axis=0)
             fresh[tuple(map(slice, weights[name].shape))] = weights[name]
