@@ -7,13 +7,14 @@ from typing import Any
 
 import transformers
 
-START, DELIMITER, END = "<|start|>", "<|delimiter|>", "<|extract|>"
+# The end is GPT-2's own. With a new token for it, one epoch does not teach the model to stop.
+START, DELIMITER, END = "<|start|>", "<|delimiter|>", "<|endoftext|>"
 ROWS_AT_ONCE = 64
 
 
 def finetune(name: str, rows: list[dict[str, str]], out: str, precision: str) -> None:
     tokenizer: Any = transformers.AutoTokenizer.from_pretrained(name)
-    tokenizer.add_tokens([START, DELIMITER, END], special_tokens=True)
+    tokenizer.add_tokens([START, DELIMITER], special_tokens=True)
     tokenizer.pad_token = tokenizer.eos_token = END
     model: Any = transformers.AutoModelForCausalLM.from_pretrained(name, use_cache=False)
     model.resize_token_embeddings(len(tokenizer))
