@@ -126,5 +126,5 @@ def count_nvidia_cards() -> int:
 
 
 def add_xla_flag(flag: str) -> None:
-    """The user's own flags come last, and so win."""
-    os.environ["XLA_FLAGS"] = f"{flag} {os.environ.get('XLA_FLAGS', '')}"
+    """It comes last, so that a setting such as train.deterministic wins over older flags."""
+    os.environ["XLA_FLAGS"] = f"{os.environ.get('XLA_FLAGS', '')} {flag}"
